@@ -1,0 +1,1 @@
+"""Small, learnable corpora in the true file formats."""

@@ -1,0 +1,1 @@
+"""Batch plans, the loader and resume. Nothing here knows a dataset."""

@@ -1,0 +1,1 @@
+"""Verified downloads and the cache of derived files."""
