@@ -7,7 +7,7 @@ Both are named tuples of tensors, so workers, pinning and Lightning's moves and 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,9 +15,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from batchwell.offsets import (
+    Integers,
+    Offsets,
+    length_mask,
+    locate_rows,
+    move,
+    nest,
+    offsets_of,
+    pad_rows,
+    rank_by_length,
+    select_rows,
+    time_major_rows,
+)
+
 Batch: TypeAlias = dict[str, Any]
-Integers: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[int]
-Offsets: TypeAlias = tuple[Tensor, ...]
 
 
 class Ragged(NamedTuple):
@@ -53,7 +65,7 @@ class Ragged(NamedTuple):
                 raise ValueError(f"Lengths must be a vector of whole numbers from 0, got {level}.")
             if level.sum() != total:
                 raise ValueError(f"The lengths add up to {int(level.sum())}, but there are {total} items to divide.")
-        return cls(values, tuple(_move(_offsets(level), values.device) for level in levels))
+        return cls(values, tuple(move(offsets_of(level), values.device) for level in levels))
 
     @classmethod
     def from_list(cls, sequences: Sequence[Any], *, levels: int = 1, dtype: torch.dtype | None = None) -> Ragged:
@@ -87,21 +99,19 @@ class Ragged(NamedTuple):
     def from_packed(cls, packed: PackedSequence, like: Ragged | None = None) -> Ragged:
         """Unpacks sequences. ``like``, the batch that was packed, puts its empty sequences back."""
         if like is None:
-            ranks = torch.arange(int(packed.batch_sizes[0]) if len(packed.batch_sizes) else 0)
-            lengths = _move(torch.searchsorted(-packed.batch_sizes, -ranks), packed.data.device)
-            if packed.sorted_indices is None:
-                order, ranks = None, _move(ranks, lengths.device)
-            else:
-                order = ranks = packed.unsorted_indices  # type: ignore[assignment]
-            like = cls(packed.data, (_offsets(lengths if order is None else lengths[order]),))
+            # The sequence of rank r lasts for as many steps as hold more than r sequences.
+            ranks = torch.arange(int(packed.batch_sizes[:1].sum()))
+            lengths = move(torch.searchsorted(-packed.batch_sizes, -ranks), packed.data.device)
+            ranks = move(ranks, lengths.device) if packed.unsorted_indices is None else packed.unsorted_indices
+            like = cls(packed.data, (offsets_of(lengths[ranks]),))
         else:
-            ranks = like._ranks()
-        values = torch.empty_like(packed.data).index_copy(0, like._time_major_rows(ranks), packed.data)
-        return cls(values, like.offsets)
+            ranks = rank_by_length(like.offsets[-1]).argsort()
+        rows = time_major_rows(like.offsets[-1], len(like.values), ranks)
+        return cls(torch.empty_like(packed.data).index_copy_(0, rows, packed.data), like.offsets)
 
     def to_list(self) -> list[Any]:
         """One tensor an example or, with two levels, one list of tensors."""
-        return _nest(list(self.values.split(self.offsets[-1].diff().tolist())), self.offsets[:-1])
+        return nest(list(self.values.split(self.offsets[-1].diff().tolist())), self.offsets[:-1])
 
     def longest(self) -> tuple[int, ...]:
         """The greatest length on each level, outermost first. On a GPU this waits for the device."""
@@ -117,9 +127,8 @@ class Ragged(NamedTuple):
         sizes = self.longest() if sizes is None else sizes
         padded, mask = self.values, None
         for level, size in zip(reversed(self.offsets), reversed(sizes), strict=True):
-            present = length_mask(level.diff(), size)
-            padded = _pad(padded, level, present, fill)
-            mask = present if mask is None else _pad(mask, level, present, False)
+            padded = pad_rows(padded, level, size, fill)
+            mask = length_mask(level.diff(), size) if mask is None else pad_rows(mask, level, size, False)
         assert mask is not None
         return padded, mask
 
@@ -128,12 +137,12 @@ class Ragged(NamedTuple):
         lengths = self.offsets[-1].diff().cpu()
         order = lengths[lengths > 0].argsort(descending=True, stable=True)
         batch_sizes = lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
-        data = self.values.index_select(0, self._time_major_rows(self._ranks()))
-        return PackedSequence(data, batch_sizes, _move(order, data.device))
+        rows = time_major_rows(self.offsets[-1], len(self.values), rank_by_length(self.offsets[-1]).argsort())
+        return PackedSequence(self.values.index_select(0, rows), batch_sizes, move(order, rows.device))
 
     def select(self, indices: Integers | slice) -> Ragged:
         """Picks, repeats or reorders examples, by position, slice or boolean mask."""
-        rows, offsets = _select(self.offsets, indices)
+        rows, offsets = select_rows(self.offsets, indices)
         return Ragged(self.values.index_select(0, rows), offsets)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Ragged:
@@ -145,14 +154,7 @@ class Ragged(NamedTuple):
 
     def to(self, device: torch.device | str) -> Ragged:
         """Moves the tensors to a device."""
-        return Ragged(_move(self.values, device), tuple(_move(level, device) for level in self.offsets))
-
-    def _ranks(self) -> Tensor:
-        return self.offsets[-1].diff().argsort(descending=True, stable=True).argsort()
-
-    def _time_major_rows(self, ranks: Tensor) -> Tensor:
-        owners, steps = locate_rows(self.offsets[-1], len(self.values))
-        return (steps * len(ranks) + ranks[owners]).argsort()
+        return Ragged(move(self.values, device), tuple(move(level, device) for level in self.offsets))
 
 
 class Sparse(NamedTuple):
@@ -189,7 +191,7 @@ class Sparse(NamedTuple):
         if matrix.ndim != 2:
             raise ValueError(f"Expected a matrix, got shape {list(matrix.shape)}.")
         kept = matrix != 0
-        return cls(kept.nonzero()[:, 1], matrix[kept], _offsets(kept.sum(1)), matrix.shape[1], offsets)
+        return cls(kept.nonzero()[:, 1], matrix[kept], offsets_of(kept.sum(1)), matrix.shape[1], offsets)
 
     @classmethod
     def from_csr(cls, matrix: Tensor) -> Sparse:
@@ -201,7 +203,7 @@ class Sparse(NamedTuple):
         entries = self.indices.tolist()
         if self.weights is not None:
             entries = list(zip(entries, self.weights.tolist(), strict=True))
-        return _nest(entries, self._levels())
+        return nest(entries, self._levels())
 
     def to_dense(self) -> Tensor | Ragged:
         """The rows as a matrix, ragged if they form sequences. Duplicate columns add up."""
@@ -217,7 +219,7 @@ class Sparse(NamedTuple):
 
     def select(self, indices: Integers | slice) -> Sparse:
         """Picks, repeats or reorders examples, by position, slice or boolean mask."""
-        entries, levels = _select(self._levels(), indices)
+        entries, levels = select_rows(self._levels(), indices)
         weights = None if self.weights is None else self.weights[entries]
         return Sparse(self.indices[entries], weights, levels[-1], self.num_columns, levels[:-1])
 
@@ -228,7 +230,7 @@ class Sparse(NamedTuple):
     def to(self, device: torch.device | str) -> Sparse:
         """Moves the tensors to a device."""
         indices, levels = Ragged(self.indices, self._levels()).to(device)
-        weights = None if self.weights is None else _move(self.weights, device)
+        weights = None if self.weights is None else move(self.weights, device)
         return Sparse(indices, weights, levels[-1], self.num_columns, levels[:-1])
 
     def _levels(self) -> Offsets:
@@ -240,53 +242,3 @@ class Sparse(NamedTuple):
     def _coordinates(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
         rows, _ = locate_rows(self.row_offsets, len(self.indices))
         return rows * self.num_columns + self.indices, self._weights(), (len(self.row_offsets) - 1, self.num_columns)
-
-
-def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
-    return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
-
-
-def locate_rows(offsets: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's sequence and its step within it. Being told ``num_rows`` spares a wait for the device."""
-    owners = torch.repeat_interleave(offsets.diff(), output_size=num_rows)
-    return owners, torch.arange(num_rows, device=offsets.device) - offsets[owners]
-
-
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
-
-
-def _move(tensor: Tensor, device: torch.device | str) -> Tensor:
-    # Only a copy onto a CUDA device is safe to read before it has finished.
-    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
-
-
-def _nest(items: list[Any], offsets: Offsets) -> list[Any]:
-    for level in reversed(offsets):
-        items = [items[start:stop] for start, stop in pairwise(level.tolist())]
-    return items
-
-
-def _select(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
-    rows = torch.arange(len(offsets[0]) - 1, device=offsets[0].device)
-    rows = rows[indices if isinstance(indices, slice | Tensor) else np.array(indices).tolist()].reshape(-1)
-    selected = []
-    for level in offsets:
-        starts = level[rows]
-        selected.append(_offsets(level[rows + 1] - starts))
-        owners, steps = locate_rows(selected[-1], int(selected[-1][-1]))
-        rows = starts[owners] + steps
-    return rows, tuple(selected)
-
-
-def _pad(values: Tensor, offsets: Tensor, mask: Tensor, fill: float) -> Tensor:
-    shape = (*mask.shape, *values.shape[1:])
-    if not len(values):
-        return torch.cat([values, values.new_full((mask.numel(), *values.shape[1:]), fill)]).view(shape)
-    rows = offsets[:-1, None] + torch.arange(mask.shape[1], device=offsets.device)
-    padded = values.index_select(0, rows.clamp_(max=len(values) - 1).view(-1))
-    if values.is_cpu and values.ndim > 1:
-        # Touches the padding alone, where a mask would cost a second pass over everything.
-        return padded.index_fill_(0, (~mask).view(-1).nonzero().view(-1), fill).view(shape)
-    return padded.masked_fill_(~mask.view(-1, *[1] * (values.ndim - 1)), fill).view(shape)

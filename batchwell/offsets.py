@@ -1,0 +1,94 @@
+"""Index arithmetic on the offsets of ragged batches. Only ``nest`` and ``select_rows`` wait for the device."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Integers: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[int]
+Offsets: TypeAlias = tuple[Tensor, ...]
+
+_BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
+_NUMPY_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
+
+
+def move(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Moves a tensor, without waiting where that is safe: on the way to a CUDA device."""
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """Where each sequence starts, and where the last ends."""
+    return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
+    return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
+
+
+def row_owners(offsets: Tensor, num_rows: int) -> Tensor:
+    """The sequence that each row belongs to."""
+    return torch.repeat_interleave(offsets.diff(), output_size=num_rows)
+
+
+def locate_rows(offsets: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's sequence, and its step within that sequence."""
+    owners = row_owners(offsets, num_rows)
+    return owners, torch.arange(num_rows, device=offsets.device) - offsets[owners]
+
+
+def rank_by_length(offsets: Tensor) -> Tensor:
+    """The sequences from longest to shortest; ties keep their order."""
+    return offsets.diff().argsort(descending=True, stable=True)
+
+
+def time_major_rows(offsets: Tensor, num_rows: int, ranks: Tensor) -> Tensor:
+    """The rows in the order of a ``PackedSequence``: by step, then by the rank of their sequence."""
+    owners, steps = locate_rows(offsets, num_rows)
+    return (steps * len(ranks) + ranks[owners]).argsort()
+
+
+def nest(items: list[Any], offsets: Offsets) -> list[Any]:
+    """Groups a flat list into one level of lists for each level of offsets."""
+    for level in reversed(offsets):
+        items = [items[start:stop] for start, stop in pairwise(level.tolist())]
+    return items
+
+
+def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
+    """The rows and the new offsets of the chosen examples."""
+    rows = torch.arange(len(offsets[0]) - 1, device=offsets[0].device)
+    rows = rows[indices if isinstance(indices, slice | Tensor) else np.asarray(indices).tolist()].reshape(-1)
+    selected = []
+    for level in offsets:
+        starts = level[rows]
+        selected.append(offsets_of(level[rows + 1] - starts))
+        owners, steps = locate_rows(selected[-1], int(selected[-1][-1]))
+        rows = starts[owners] + steps
+    return rows, tuple(selected)
+
+
+def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
+    """Lays the sequences out as ``[B, size, ...]``, cutting those that are longer."""
+    shape = (len(offsets) - 1, size, *values.shape[1:])
+    fits_numpy = values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES
+    if fits_numpy and values.nbytes >= _BLOCK_COPY_BYTES * shape[0]:
+        return _copy_blocks(values, offsets, values.new_empty(shape), fill)
+    if not len(values):  # there is no row to index, but gradients must still find their way back
+        return torch.cat([values, values.new_full((shape[0] * size, *shape[2:]), fill)]).view(shape)
+    rows = offsets[:-1, None] + torch.arange(size, device=offsets.device)
+    padding = (rows >= offsets[1:, None]).view(-1, *[1] * (values.ndim - 1))
+    return values.index_select(0, rows.clamp_(max=len(values) - 1).view(-1)).masked_fill_(padding, fill).view(shape)
+
+
+def _copy_blocks(values: Tensor, offsets: Tensor, padded: Tensor, fill: float) -> Tensor:
+    source = values.numpy()
+    for target, (start, stop) in zip(padded.numpy(), pairwise(offsets.tolist()), strict=True):
+        length = min(stop - start, len(target))
+        target[:length] = source[start : start + length]
+        target[length:] = fill
+    return padded

@@ -1,0 +1,93 @@
+"""An LSTM over ragged sequences."""
+
+import torch
+from torch import Tensor, nn
+
+from batchwell.batch import Ragged
+from batchwell.models.layers.pooling import sequence_pool
+from batchwell.offsets import locate_rows
+
+_MAX_PADDED_SIZE = 5  # times the number of real steps; beyond it, packing wins on the CPU too
+
+
+class SequenceLSTM(nn.Module):
+    """Runs ``nn.LSTM`` along each innermost sequence, from a zero state. Sequences may be empty.
+
+    On a GPU it waits for the device once, for the lengths.
+
+    Args:
+        input_size: The width of an input row.
+        hidden_size: The width of the state, in each direction.
+        num_layers: The number of stacked layers.
+        bidirectional: Whether each layer also reads backwards.
+        dropout: The dropout between layers.
+
+    Attributes:
+        lstm: The ``nn.LSTM`` that holds the weights.
+        output_size: The width of an output row.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        dropout = dropout if num_layers > 1 else 0.0
+        self.lstm = nn.LSTM(input_size, hidden_size, num_layers, bidirectional=bidirectional, dropout=dropout)
+        self.output_size = hidden_size * (2 if bidirectional else 1)
+
+    def forward(self, sequences: Ragged) -> Ragged:
+        """Maps values ``[N, input_size]`` to the last layer's outputs, ``[N, output_size]``."""
+        values, offsets = sequences.values, sequences.offsets[-1]
+        if values.shape[1:] != (self.lstm.input_size,):
+            raise ValueError(f"The LSTM takes values [N, {self.lstm.input_size}], got {list(values.shape)}.")
+        if values.is_cpu and torch.is_autocast_enabled("cpu"):  # many CPUs lack the half-precision kernel
+            with torch.autocast("cpu", enabled=False):
+                return self.forward(Ragged(values.to(self.lstm.all_weights[0][0].dtype), sequences.offsets))
+        if not len(values):  # one dummy step keeps the weights in the graph, as DDP requires
+            return Ragged(self.lstm(nn.functional.pad(values, (0, 0, 0, 1)))[0][:0], sequences.offsets)
+        if values.is_cpu and sequences.longest()[-1] * (len(offsets) - 1) <= _MAX_PADDED_SIZE * len(values):
+            return Ragged(self._run_padded(values, offsets), sequences.offsets)
+        return Ragged.from_packed(self.lstm(sequences.to_packed())[0], like=sequences)
+
+    def final_states(self, outputs: Ragged) -> Tensor:
+        """From the outputs of ``forward``, each direction's state after it has read the whole sequence."""
+        innermost, size = Ragged(outputs.values, (outputs.offsets[-1],)), self.lstm.hidden_size
+        forwards = sequence_pool(innermost.map(lambda values: values[:, :size]), "last")
+        backwards = sequence_pool(innermost.map(lambda values: values[:, size:]), "first")
+        return torch.cat([forwards, backwards], dim=1)
+
+    def _run_padded(self, values: Tensor, offsets: Tensor) -> Tensor:
+        # The CPU's fused kernel takes no PackedSequence, and is several times faster than the one that does. Padding
+        # cannot reach a real step as long as it comes last, so the backward direction reads each sequence reversed.
+        lengths = offsets.diff()
+        count, longest = len(lengths), int(lengths.max())
+        owners, steps = locate_rows(offsets, len(values))
+        layouts = [steps * count + owners, (lengths[owners] - 1 - steps) * count + owners]
+        layouts = layouts[: 2 if self.lstm.bidirectional else 1]
+        weights = iter(self.lstm.all_weights)
+        for layer in range(self.lstm.num_layers):
+            values = nn.functional.dropout(values, self.lstm.dropout, self.training and layer > 0)
+            state = values.new_zeros(1, count, self.lstm.hidden_size)
+            directions = []
+            for rows in layouts:
+                padded = values.new_zeros(longest * count, values.shape[1]).index_copy_(0, rows, values)
+                outputs, _, _ = torch.lstm(
+                    padded.view(longest, count, -1),
+                    (state, state),
+                    next(weights),
+                    has_biases=True,
+                    num_layers=1,
+                    dropout=0.0,
+                    train=self.training,
+                    bidirectional=False,
+                    batch_first=False,
+                )
+                directions.append(outputs.flatten(0, 1).index_select(0, rows))
+            values = torch.cat(directions, dim=1)
+        return values
