@@ -1,0 +1,60 @@
+"""Datasets that are read a whole batch at a time."""
+
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from batchwell.batch import Batch, Ragged, Sparse
+
+Indices = NDArray[np.int64]
+
+
+class BatchDataset(Dataset[dict[str, Any]], ABC):
+    """A map-style dataset that can also give many examples in one call.
+
+    Attributes:
+        lengths: Each example's length, where they differ; what a length budget plans by.
+        sorted_by_class: Whether evaluation should visit the examples in a fixed shuffled order, so
+            that a prefix of the batches is a fair sample.
+        read_ahead: How many batches a loader without workers reads ahead, on as many threads.
+            That pays only if `read` is slow and releases the GIL.
+    """
+
+    lengths: Indices | None = None
+    sorted_by_class = False
+    read_ahead = 0
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Indices) -> Batch:
+        """Returns the fields of these examples, compact and ragged, in memory that nothing else will write to."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this data from other data of the same size, wherever its files lie. A resume compares it."""
+        return ""
+
+    def batch(self, indices: Indices) -> Batch:
+        """Returns the fields of these examples, and their `index`."""
+        return {**self.read(indices), "index": torch.from_numpy(indices.astype(np.int64))}
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index, size = operator.index(index), len(self)
+        if not -size <= index < size:
+            raise IndexError(f"There is no example {index} in a dataset of {size}.")
+        return {name: _only_example(column) for name, column in self.batch(np.array([index % size])).items()}
+
+
+def _only_example(column: Any) -> Any:
+    if isinstance(column, Ragged):
+        return (
+            column.values if len(column.offsets) == 1 else list(column.values.split(column.offsets[1].diff().tolist()))
+        )
+    return column.to_list()[0] if isinstance(column, Sparse) else column[0]

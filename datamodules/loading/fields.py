@@ -1,0 +1,40 @@
+"""Describing a batch's fields in plain values."""
+
+from typing import Any
+
+from torch import Tensor
+
+from batchwell.batch import Batch, Ragged, Sparse
+
+
+def describe_fields(small: Batch, large: Batch) -> dict[str, dict[str, Any]]:
+    """Each field's `shape` without the batch axis, its `dtype` and its `form`.
+
+    An axis is None if it is ragged, padded, or differs between the two batches.
+    """
+    fields = {}
+    for name in large:
+        field, other = _describe(large, name), _describe(small, name)
+        field["shape"] = [a if a == b else None for a, b in zip(field["shape"], other["shape"], strict=False)]
+        fields[name] = field
+    return fields
+
+
+def _describe(batch: Batch, name: str) -> dict[str, Any]:
+    column = batch[name]
+    if isinstance(column, Sparse):
+        return {"shape": [*[None] * len(column.offsets), column.num_columns], "dtype": "float32", "form": "sparse"}
+    if isinstance(column, Ragged):
+        shape = [*[None] * len(column.offsets), *column.values.shape[1:]]
+        return {"shape": shape, "dtype": _dtype(column.values), "form": "ragged"}
+    if not isinstance(column, Tensor):
+        return {"shape": [], "dtype": "str", "form": "list"}
+    mask = batch.get(name if name.endswith("_mask") else f"{name}_mask")
+    is_padded = isinstance(mask, Tensor) and column.shape[: mask.ndim] == mask.shape
+    num_padded = mask.ndim - 1 if mask is not None and is_padded else 0
+    shape = [*[None] * num_padded, *column.shape[1 + num_padded :]]
+    return {"shape": shape, "dtype": _dtype(column), "form": "tensor"}
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

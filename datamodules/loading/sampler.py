@@ -1,0 +1,135 @@
+"""The sampler: one rank's share of an epoch's plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerStatus
+from torch.utils.data import DistributedSampler
+
+from batchwell.datamodules.loading.dataset import Indices
+from batchwell.datamodules.loading.plan import PLAN_VERSION, Batching, Plan
+
+# The second word of a generator's key, so that no two uses of a seed share their numbers.
+SHUFFLE, SUBSET, EVALUATION_ORDER = range(3)
+
+
+class Request(NamedTuple):
+    """One batch to read. The epoch travels with it, since persistent workers never hear of a new one."""
+
+    epoch: int
+    indices: Indices
+
+
+@dataclass
+class Session:
+    """What a datamodule shares with all the loaders that it makes.
+
+    Attributes:
+        trainer: The last Trainer that the datamodule was given to.
+        next_epoch: The epoch of the next pass over the training data, when no Trainer says which.
+    """
+
+    trainer: Trainer | None = None
+    next_epoch: int = 0
+
+    @property
+    def running_trainer(self) -> Trainer | None:
+        is_running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
+        return self.trainer if is_running else None
+
+    def rank_and_world_size(self) -> tuple[int, int]:
+        """Asked at the moment of use, since a loader may be made before the processes are joined."""
+        if trainer := self.running_trainer:
+            return trainer.global_rank, trainer.world_size
+        return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+class PlanSampler(DistributedSampler[Request]):
+    """Yields this rank's batches. It is a `DistributedSampler` only so that Lightning leaves it in place."""
+
+    shuffle = False
+
+    def __init__(
+        self, examples: Indices, batching: Batching, session: Session, *, split: str, seed: int, drop_last: bool
+    ) -> None:
+        self.examples = examples
+        self.batching = batching
+        self.session = session
+        self.split = split
+        self.training = split == "train"
+        self.seed = seed if self.training else 0
+        self.drop_last = drop_last and self.training
+        self._last_plan: tuple[int, int, Plan] | None = None
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self.session.rank_and_world_size()[0]
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self.session.rank_and_world_size()[1]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the batches, besides the epoch and the data."""
+        return {
+            "plan version": PLAN_VERSION,
+            "seed": self.seed,
+            "world size": self.num_replicas,
+            "training examples": len(self.examples),
+            "drop_last": self.drop_last,
+            **self.batching.settings,
+        }
+
+    def set_epoch(self, epoch: int) -> None:
+        """Names the epoch of the next pass. Evaluation has no epochs."""
+        if self.training:
+            self.session.next_epoch = int(epoch)
+
+    def requests(self, epoch: int, first: int = 0, stop: int | None = None) -> Iterator[Request]:
+        """This rank's batches of `epoch`, from step `first` up to step `stop`."""
+        plan = self._plan(epoch)
+        if self.training:
+            self.session.next_epoch = epoch + 1
+        return (Request(epoch, plan.batch(number)) for number in self._share(plan)[first:stop])
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.requests(self.session.next_epoch if self.training else 0)
+
+    def __len__(self) -> int:
+        return len(self._share(self._plan(self._last_plan[0] if self._last_plan else 0)))
+
+    def _share(self, plan: Plan) -> range:
+        rank, world_size = self.session.rank_and_world_size()
+        return range(rank, plan.num_batches, world_size)
+
+    def _plan(self, epoch: int) -> Plan:
+        world_size = self.num_replicas
+        if self._last_plan is None or self._last_plan[:2] != (epoch, world_size):
+            self._last_plan = (epoch, world_size, self._make_plan(epoch, world_size))
+        return self._last_plan[2]
+
+    def _make_plan(self, epoch: int, world_size: int) -> Plan:
+        data = f"The {self.split} split's {len(self.examples)} example(s)"
+        if len(self.examples) < world_size:
+            raise ValueError(f"{data} are too few for {world_size} rank(s): each needs one. Use fewer devices.")
+        if self.training:
+            plan = self.batching.shuffled(self.examples, np.random.default_rng([self.seed, SHUFFLE, epoch]))
+        else:
+            plan = self.batching.in_order(self.examples)
+        plan = (self.batching.drop_last if self.drop_last else self.batching.even_out)(plan, world_size)
+        if plan.num_batches == 0:
+            raise ValueError(
+                f"{data} do not fill one batch on each of {world_size} rank(s), so drop_last leaves nothing. "
+                "Turn drop_last off, or make the batches smaller."
+            )
+        if self.training and plan.num_batches % world_size:
+            raise ValueError(
+                f"{data} cannot be cut into equally many batches for {world_size} ranks with {self.batching.settings}. "
+                "Set drop_last=True, or make the batches larger."
+            )
+        return plan

@@ -1,0 +1,42 @@
+"""The options that every datamodule takes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from batchwell.transforms.compose import Transform
+
+Split = Literal["train", "val", "test", "predict"]
+
+
+class LoaderOptions(TypedDict, total=False):
+    """The keyword arguments of `BaseDataModule`, for subclasses to forward. That class describes them."""
+
+    batch_size: int | None
+    eval_batch_size: int | None
+    num_workers: int
+    seed: int | None
+    drop_last: bool
+    pin_memory: bool | None
+    persistent_workers: bool
+    prefetch_factor: int | None
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None
+    train_subset: int | float | None
+    transforms: list[Transform] | None
+    train_transforms: list[Transform] | None
+    device_transforms: list[Transform] | None
+    cache_dir: str | Path | None
+
+
+def whole_number(name: str, value: int, minimum: int = 1) -> int:
+    """Returns `value` as a plain int, or refuses it by the option's name."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, but got {value!r}.")
+    return int(value)
+
+
+def transform_list(name: str, transforms: Sequence[Transform] | None) -> list[Transform]:
+    """Returns the transforms of an option as a list."""
+    if transforms is not None and not isinstance(transforms, list | tuple):
+        raise TypeError(f"{name} takes a list of transforms, but got {transforms!r}. Put it in brackets.")
+    return list(transforms or ())

@@ -1,0 +1,105 @@
+"""The cache of derived files. An entry is whole or absent, and is named after all that went into it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+_MANIFEST = "manifest.json"
+
+
+class CacheEntry:
+    """A folder of files derived from some sources.
+
+    Its name holds a digest of the format version, the options and each source's path, size and
+    modification time. So a change to any of them leads to a new entry, and one in use never changes.
+
+    Args:
+        cache_dir: The root of the cache.
+        kind: What the entry holds; the name of its parent folder.
+        version: The format version of its files.
+        sources: The local files that it is derived from.
+        options: Anything else that decides its contents, as JSON values.
+    """
+
+    def __init__(
+        self, cache_dir: Path, kind: str, *, version: int, sources: Iterable[Path] = (), options: Any = None
+    ) -> None:
+        self._recipe = {"version": version, "options": options, "sources": [_stamp(path) for path in sources]}
+        self.folder = cache_dir / kind / digest(json.dumps(self._recipe, sort_keys=True).encode())
+
+    def is_built(self) -> bool:
+        """Whether every file is there at its full size, which a cleaner of scratch disks may have undone."""
+        try:
+            sizes = json.loads((self.folder / _MANIFEST).read_bytes())["sizes"]
+            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+        except (OSError, ValueError):
+            return False
+
+    def build(self, write: Callable[[Path], object]) -> None:
+        """Has `write` fill an empty folder, unless the entry exists. Other processes wait for the first."""
+        if self.is_built():
+            return
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.with_suffix(".lock")):
+            if self.is_built():
+                return
+            partial = self.folder.with_suffix(".partial")
+            for leftover in (partial, self.folder):
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                partial.mkdir()
+                write(partial)
+                sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+                (partial / _MANIFEST).write_text(json.dumps({**self._recipe, "sizes": sizes}), encoding="utf-8")
+                partial.rename(self.folder)
+            except OSError as error:
+                error.add_note(f"This happened while filling the cache in {self.folder.parent}; cache_dir moves it.")
+                raise
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def open(self) -> Path:
+        """Returns the folder of the built entry."""
+        if not self.is_built():
+            raise FileNotFoundError(
+                f"The cache has no entry {self.folder}. Call prepare_data() before setup(), on every node, "
+                "and again whenever the data changes."
+            )
+        return self.folder
+
+
+class MappedArray:
+    """A `.npy` file, mapped read-only on first use. It pickles as its path, so spawned workers share its pages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        """The contents, as a plain array: `np.memmap` slows every indexing."""
+        return np.asarray(np.load(self.path, mmap_mode="r"))
+
+    def __reduce__(self) -> tuple[type["MappedArray"], tuple[Path]]:
+        return MappedArray, (self.path,)
+
+
+def digest(*parts: bytes | NDArray[Any]) -> str:
+    """A short name for some contents."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
+    return hasher.hexdigest()[:20]
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns

@@ -1,0 +1,16 @@
+"""Where data and derived files live."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def data_folder(data_dir: str | Path | None) -> Path:
+    """The argument, else `BATCHWELL_DATA`, else the user's data folder."""
+    return Path(data_dir or os.environ.get("BATCHWELL_DATA") or platformdirs.user_data_dir("batchwell")).expanduser()
+
+
+def cache_folder(cache_dir: str | Path | None) -> Path:
+    """The argument, else `BATCHWELL_CACHE`, else the user's cache folder."""
+    return Path(cache_dir or os.environ.get("BATCHWELL_CACHE") or platformdirs.user_cache_dir("batchwell")).expanduser()

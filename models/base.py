@@ -1,0 +1,130 @@
+"""The base class of the reference models, which size themselves from the data."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule
+
+CHECKPOINT_VERSION = 1
+
+Spec = dict[str, Any]
+
+
+class ReferenceModel(LightningModule, ABC):
+    """A model whose layers are built once the data is known.
+
+    That is in `setup`, from the datamodule's `spec`; on loading, from the `spec` in the checkpoint; or at
+    once, from a `spec` given to the constructor. A subclass's constructor calls
+    `self.save_hyperparameters(ignore="spec")` and ends with `self.use_spec(spec)`.
+
+    Attributes:
+        spec: The description of the data that the layers were built for.
+        monitor: The validation score that picks the best checkpoint, and which way is better.
+    """
+
+    monitor: tuple[str, Literal["min", "max"]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spec: Spec | None = None
+
+    @abstractmethod
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        """The facts about the data that the layers depend on, by name. Data with other values is refused."""
+
+    @abstractmethod
+    def build(self, spec: Spec) -> None:
+        """Creates the layers. Statistics of the training split may be missing, if a checkpoint is to follow."""
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """The model's rules of scoring, in plain values, to be saved beside its scores."""
+        return {}
+
+    def field(self, spec: Spec, name: str) -> dict[str, Any]:
+        """The description of a field that this model cannot do without."""
+        if name not in spec["fields"]:
+            raise ValueError(
+                f"{type(self).__name__} needs the field {name!r}, but the data has only {', '.join(spec['fields'])}. "
+                "Choose a model that fits the data."
+            )
+        return dict(spec["fields"][name])
+
+    def use_spec(self, spec: Spec | None) -> None:
+        """Builds the layers for `spec`, unless they fit it already."""
+        if spec is None:
+            return
+        needs = self.needs(spec)
+        if self.spec is None or needs != self.needs(self.spec):
+            self.build(spec)
+        self.spec = spec
+
+    def require_spec(self) -> Spec:
+        """The `spec` of a model whose layers are built."""
+        if self.spec is None:
+            raise ValueError(
+                f"{type(self).__name__} does not know its data yet. Give the Trainer a batchwell datamodule, "
+                "or construct the model with spec=datamodule.spec after datamodule.setup()."
+            )
+        return self.spec
+
+    def setup(self, stage: str) -> None:
+        if self.spec is None:
+            self.use_spec(getattr(self._datamodule(), "spec", None))
+            self.require_spec()
+        else:
+            self._check_data()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["batchwell"] = {"version": CHECKPOINT_VERSION, "model": type(self).__name__, "spec": self.spec}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("batchwell")
+        if saved is None:
+            raise ValueError(
+                f"This checkpoint was not written by a batchwell model, so {type(self).__name__} cannot load it."
+            )
+        if saved["version"] > CHECKPOINT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format {saved['version']}, and this batchwell reads up to {CHECKPOINT_VERSION}. "
+                "Upgrade batchwell."
+            )
+        self.use_spec(saved["spec"])
+        self._check_data()
+        self._check_weights(checkpoint["state_dict"], saved["model"])
+
+    def _datamodule(self) -> Any:
+        try:
+            return getattr(self.trainer, "datamodule", None)
+        except RuntimeError:  # not attached to a Trainer
+            return None
+
+    def _check_data(self) -> None:
+        datamodule, spec = self._datamodule(), self.require_spec()
+        if not hasattr(datamodule, "use_saved_spec"):
+            return
+        self.needs(datamodule.spec)  # data of another family is refused before it is shown this model's spec
+        datamodule.use_saved_spec(spec)
+        wanted, found = self.needs(spec), self.needs(datamodule.spec)
+        changes = [
+            f"{name} {wanted.get(name)}, but the data has {found.get(name)}"
+            for name in {**wanted, **found}
+            if wanted.get(name) != found.get(name)
+        ]
+        if changes:
+            raise ValueError(
+                f"This {type(self).__name__} was built for {'; and for '.join(changes)}. "
+                "Use the data options that it was trained with."
+            )
+
+    def _check_weights(self, saved: dict[str, Any], saved_model: str) -> None:
+        if not self.strict_loading:
+            return
+        own = self.state_dict()
+        for name in {**own, **saved}:
+            there, here = (list(weights[name].shape) if name in weights else "absent" for weights in (saved, own))
+            if there != here:
+                raise ValueError(
+                    f"The checkpoint holds a {saved_model} of another architecture: {name} is {there} there and "
+                    f"{here} here. Use the model options that it was trained with, as in its run's config.yaml."
+                )

@@ -1,0 +1,57 @@
+import ipaddress
+import logging
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+# Tests share few cores with one another and with the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("real_data") and not os.environ.get("BATCHWELL_TEST_DATA"):
+        pytest.skip("BATCHWELL_TEST_DATA is not set")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return Path(os.environ["BATCHWELL_TEST_DATA"]).expanduser().resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders_and_no_network(tmp_path_factory):
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        try:
+            is_loopback = host in (None, "localhost") or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            is_loopback = False
+        if not is_loopback:
+            pytest.fail(f"A test tried to reach {host}.")
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if data := os.environ.get("BATCHWELL_TEST_DATA"):
+            patch.setenv("BATCHWELL_TEST_DATA", str(Path(data).expanduser().resolve()))
+        patch.setenv("BATCHWELL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("BATCHWELL_DATA", str(tmp_path_factory.mktemp("data")))
+        patch.setattr(socket, "getaddrinfo", loopback_only)
+        logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_seed(tmp_path, monkeypatch):
+    """Keeps what Lightning writes out of the checkout, and its global seed out of the next test."""
+    monkeypatch.chdir(tmp_path)
+    torch.default_generator.manual_seed(0)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)

@@ -1,0 +1,72 @@
+"""What a transform is, and how several run in turn."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.transforms.noise import Noise
+
+
+class RandomTransform(ABC):
+    """A transform that takes all its randomness from the `noise` it is given."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch, noise: Noise) -> Any:
+        """Returns the transformed batch, and leaves `batch` unchanged."""
+
+
+Transform = Callable[[Batch], Any] | RandomTransform
+
+
+class Compose(RandomTransform):
+    """Runs transforms in turn, and gives each random one noise of its own.
+
+    Called without `noise`, as in a plain `collate_fn`, it has no epoch to go by. It then keys the
+    noise by torch's initial seed, which differs between workers and epochs, and by a count of its
+    calls. It draws nothing from the global generator.
+
+    Args:
+        transforms: The steps. Only the last may return something other than a batch.
+    """
+
+    def __init__(self, transforms: Sequence[Transform]) -> None:
+        self.transforms = list(transforms)
+        self._num_unkeyed_calls = 0
+        for transform in self.transforms:
+            if isinstance(transform, type) or not callable(transform):
+                raise TypeError(f"A transform is a function or an instance that takes a batch, but got {transform!r}.")
+
+    def __call__(self, batch: Batch, noise: Noise | None = None) -> Any:
+        if noise is None:
+            noise = self._unkeyed_noise(batch)
+        index, given_index = noise.index, batch.get("index")
+        for position, transform in enumerate(self.transforms):
+            if position:
+                require_batch(batch, self.transforms[position - 1])
+            if isinstance(transform, RandomTransform):
+                # Noise follows the examples when an earlier step has reordered them.
+                if batch.get("index", given_index) is not given_index:
+                    index = given_index = batch["index"]
+                batch = transform(batch, Noise(index, (*noise.key, position)))
+            else:
+                batch = transform(batch)
+        return batch
+
+    def _unkeyed_noise(self, batch: Batch) -> Noise:
+        self._num_unkeyed_calls += 1
+        field = next(iter(batch.values()))
+        size = field.batch_size if isinstance(field, Ragged | Sparse) else len(field)
+        return Noise(batch.get("index", torch.arange(size)), (torch.initial_seed(), self._num_unkeyed_calls))
+
+
+def require_batch(result: object, transform: object) -> None:
+    """Raises unless what `transform` returned can go on to another step."""
+    if not isinstance(result, dict):
+        name = getattr(transform, "__name__", type(transform).__name__)
+        raise TypeError(
+            f"The transform {name} returned a {type(result).__name__}, but a batch is a dict. "
+            "Only the last of device_transforms may return something else."
+        )
