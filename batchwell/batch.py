@@ -26,6 +26,7 @@ from batchwell.offsets import (
     pad_rows,
     rank_by_length,
     select_rows,
+    step_sizes,
     time_major_rows,
 )
 
@@ -136,9 +137,8 @@ class Ragged(NamedTuple):
         """Packs the innermost sequences for PyTorch's recurrent layers, without the empty ones, which those refuse."""
         lengths = self.offsets[-1].diff().cpu()
         order = lengths[lengths > 0].argsort(descending=True, stable=True)
-        batch_sizes = lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
         rows = time_major_rows(self.offsets[-1], len(self.values), rank_by_length(self.offsets[-1]).argsort())
-        return PackedSequence(self.values.index_select(0, rows), batch_sizes, move(order, rows.device))
+        return PackedSequence(self.values.index_select(0, rows), step_sizes(lengths), move(order, rows.device))
 
     def select(self, indices: Integers | slice) -> Ragged:
         """Picks, repeats or reorders examples, by position, slice or boolean mask."""

@@ -25,6 +25,12 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
+def check_level(offsets: Offsets, level: int) -> None:
+    """Refuses a level that the offsets do not have."""
+    if not -len(offsets) <= level < len(offsets):
+        raise ValueError(f"There is no level {level} in sequences of {len(offsets)} level(s).")
+
+
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
@@ -44,6 +50,11 @@ def locate_rows(offsets: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
 def rank_by_length(offsets: Tensor) -> Tensor:
     """The sequences from longest to shortest; ties keep their order."""
     return offsets.diff().argsort(descending=True, stable=True)
+
+
+def step_sizes(lengths: Tensor) -> Tensor:
+    """How many sequences still run at each step, from lengths on the CPU."""
+    return lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
 
 
 def time_major_rows(offsets: Tensor, num_rows: int, ranks: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwell.batch import Ragged
-from batchwell.offsets import row_owners
+from batchwell.offsets import check_level, row_owners
 
 PoolMode = Literal["sum", "average", "sqrt", "max", "first", "last"]
 
@@ -71,8 +71,7 @@ def _check_mode(mode: str) -> None:
 
 
 def _row_offsets(sequences: Ragged, level: int) -> Tensor:
-    if not -len(sequences.offsets) <= level < len(sequences.offsets):
-        raise ValueError(f"There is no level {level} in sequences of {len(sequences.offsets)} level(s).")
+    check_level(sequences.offsets, level)
     offsets, *inner = sequences.offsets[level:]
     return inner[0][offsets] if inner else offsets
 

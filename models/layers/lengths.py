@@ -1,0 +1,42 @@
+"""Ranks and compares the lengths of sequences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchwell.batch import Ragged
+from batchwell.offsets import Offsets, check_level, rank_by_length
+
+
+class RankTable(NamedTuple):
+    """Sequences from longest to shortest: their positions in the batch, and their lengths."""
+
+    indices: Tensor
+    lengths: Tensor
+
+
+def rank_table(sequences: Ragged, level: int = 0) -> RankTable:
+    """Ranks the sequences of a level by falling length; ties keep their order.
+
+    On the outer of two levels, the length is the number of sub-sequences.
+    """
+    check_level(sequences.offsets, level)
+    indices = rank_by_length(sequences.offsets[level])
+    return RankTable(indices, sequences.offsets[level].diff()[indices])
+
+
+def shared_offsets(inputs: Sequence[Tensor | Ragged]) -> Offsets:
+    """The offsets that ragged inputs have in common, or ``()`` if all inputs are tensors."""
+    first, *others = [tuple(part.offsets) if isinstance(part, Ragged) else () for part in inputs]
+    problem = "The inputs must all be tensors, or all be ragged with the same lengths."
+    for offsets in others:
+        if [level.shape for level in offsets] != [level.shape for level in first]:
+            raise ValueError(problem)
+        for ours, theirs in zip(first, offsets, strict=True):
+            if not ours.is_cpu:  # the device makes the check itself, so that nothing waits for it
+                torch._assert_async((ours == theirs).all(), problem)
+            elif not torch.equal(ours, theirs):
+                raise ValueError(f"{problem} Got {ours.diff()} and {theirs.diff()}.")
+    return first
