@@ -31,6 +31,15 @@ def check_level(offsets: Offsets, level: int) -> None:
         raise ValueError(f"There is no level {level} in sequences of {len(offsets)} level(s).")
 
 
+def offsets_at(offsets: Offsets, level: int) -> Tensor:
+    """Where each sequence of a level starts, counted in innermost items."""
+    check_level(offsets, level)
+    starts, *inner = offsets[level:]
+    for deeper in inner:
+        starts = deeper[starts]
+    return starts
+
+
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)

@@ -1,7 +1,8 @@
 """The collate function: from samples to a checked batch."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -32,54 +33,57 @@ class Collate:
 
 
 def collate_samples(
-    slots: Mapping[str, Slot], samples: Sequence[Any], place: Callable[[int], str] = "Sample {}".format
+    slots: Mapping[str, Slot], samples: Sequence[Any], *, place: str = "Sample", numbers: Sequence[int] | None = None
 ) -> Batch:
-    """Joins samples into a batch. ``place`` names the sample at a position, for errors."""
+    """Joins samples into a batch. Errors name a sample by ``place`` and its number, by default its position."""
     if not len(samples):
         raise ValueError("Cannot collate an empty batch: there must be at least one sample.")
+    numbers = range(len(samples)) if numbers is None else numbers
+    columns = _plain_columns(list(slots), samples)
+    if columns is None:
+        rows = [_fields(list(slots), sample, f"{place} {n}") for n, sample in zip(numbers, samples, strict=True)]
+        columns = list(zip(*rows, strict=True))
     batch = {}
-    for (name, slot), column in zip(slots.items(), _columns(list(slots), samples, place), strict=True):
+    for (name, slot), column in zip(slots.items(), columns, strict=True):
         try:
             batch[name] = join_column(slot, column)
         except ValueError:
             # The checks run on whole columns, so only now is it worth finding out whose value it was.
-            for position, value in enumerate(column):
+            for number, value in zip(numbers, column, strict=True):
                 try:
                     join_column(slot, [value])
                 except ValueError as error:
-                    raise ValueError(f"{place(position)}, slot {name!r}: {error}") from None
+                    raise ValueError(f"{place} {number}, slot {name!r}: {error}") from None
             raise
     return batch
 
 
-def _columns(names: list[str], samples: Sequence[Any], place: Callable[[int], str]) -> list[Sequence[Any]]:
+def _plain_columns(names: list[str], samples: Sequence[Any]) -> list[Sequence[Any]] | None:
+    """The usual case, with no Python step for each sample."""
     types = set(map(type, samples))
-    try:
-        if types <= {tuple, list} and set(map(len, samples)) == {len(names)}:
-            return [list(map(itemgetter(position), samples)) for position in range(len(names))]
-        if types == {dict}:
+    if types <= {tuple, list} and set(map(len, samples)) == {len(names)}:
+        return [list(map(itemgetter(position), samples)) for position in range(len(names))]
+    if types == {dict}:
+        with suppress(KeyError):
             return [list(map(itemgetter(name), samples)) for name in names]
-    except KeyError:
-        pass
-    rows = [_fields(names, sample, position, place) for position, sample in enumerate(samples)]
-    return list(zip(*rows, strict=True))
+    return None
 
 
-def _fields(names: list[str], sample: Any, position: int, place: Callable[[int], str]) -> Sequence[Any]:
+def _fields(names: list[str], sample: Any, place: str) -> Sequence[Any]:
     if isinstance(sample, Mapping):
         for name in names:
             if name not in sample:
-                raise ValueError(f"{place(position)}, slot {name!r}: the field is missing; there are {list(sample)}.")
+                raise ValueError(f"{place}, slot {name!r}: the field is missing; there are {reprlib.repr(list(sample))}.")
         return [sample[name] for name in names]
     if not isinstance(sample, tuple | list):
-        raise TypeError(f"{place(position)}: expected a tuple or a dict of {names}, got {reprlib.repr(sample)}.")
+        raise TypeError(f"{place}: expected a tuple or a dict of {names}, got {reprlib.repr(sample)}.")
     if len(sample) < len(names):
         raise ValueError(
-            f"{place(position)}, slot {names[len(sample)]!r}: the field is missing from {reprlib.repr(sample)}."
+            f"{place}, slot {names[len(sample)]!r}: the field is missing from {reprlib.repr(sample)}."
         )
     if len(sample) > len(names):
         raise ValueError(
-            f"{place(position)}: the slots {names} leave {reprlib.repr(sample[len(names)])} over. "
+            f"{place}: the slots {names} leave {reprlib.repr(sample[len(names)])} over. "
             "Declare a slot for every field, or use dicts, whose other fields are ignored."
         )
     return sample

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwell.batch import Ragged
-from batchwell.offsets import check_level, row_owners
+from batchwell.offsets import offsets_at, row_owners
 
 PoolMode = Literal["sum", "average", "sqrt", "max", "first", "last"]
 
@@ -24,7 +24,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
         A tensor ``[B, ...]``, or a ``Ragged`` if a level remains.
     """
     _check_mode(mode)
-    values, offsets = sequences.values, _row_offsets(sequences, level)
+    values, offsets = sequences.values, offsets_at(sequences.offsets, level)
     if mode in ("first", "last"):
         rows = torch.where(offsets.diff() > 0, offsets[:-1] if mode == "first" else offsets[1:] - 1, len(values))
         pooled = _with_zero_row(values).index_select(0, rows)
@@ -42,7 +42,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
 
 def sequence_softmax(scores: Ragged, *, level: int = -1) -> Ragged:
     """The softmax along each sequence, feature by feature. ``level`` is as in ``sequence_pool``."""
-    values, offsets = _widen(scores.values), _row_offsets(scores, level)
+    values, offsets = _widen(scores.values), offsets_at(scores.offsets, level)
     owners, count = row_owners(offsets, len(values)), len(offsets) - 1
     weights = (values - _max(values.detach(), owners, count).index_select(0, owners)).exp()
     weights = weights / _sum(weights, owners, count).index_select(0, owners)
@@ -68,12 +68,6 @@ class SequencePool(nn.Module):
 def _check_mode(mode: str) -> None:
     if mode not in get_args(PoolMode):
         raise ValueError(f"Unknown pooling {mode!r}. Choose one of {', '.join(get_args(PoolMode))}.")
-
-
-def _row_offsets(sequences: Ragged, level: int) -> Tensor:
-    check_level(sequences.offsets, level)
-    offsets, *inner = sequences.offsets[level:]
-    return inner[0][offsets] if inner else offsets
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -1,0 +1,127 @@
+"""Collated slots on disk: flat arrays that any batch can be gathered from."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.storage.cache import MappedArray
+from batchwell.transforms.slot import Slot
+
+FORMAT_VERSION = 1
+
+_SUMMARY = "summary.json"
+
+
+def write_columns(folder: Path, batches: Iterable[Batch]) -> None:
+    """Stores batches end to end, holding one at a time. Each slot gets its values, and offsets for each level."""
+    files: dict[str, _GrowingArray] = {}
+    names, size = [], 0
+
+    def file(name: str, like: NDArray[Any]) -> _GrowingArray:
+        return files[name] if name in files else files.setdefault(name, _GrowingArray(folder / f"{name}.npy", like))
+
+    for batch in batches:
+        names = list(batch)
+        for number, field in enumerate(batch.values()):
+            values, levels = _take_apart(field)
+            for part, array in enumerate(values):
+                file(f"{number}-values{part}", array).append(array)
+            for level, offsets in enumerate(levels):
+                stored = file(f"{number}-offsets{level}", offsets)
+                stored.append(offsets[1:] + stored.last if stored.length else offsets)
+        size += len(levels[0]) - 1 if levels else len(values[0])
+    contents = hashlib.sha256(b"".join(stored.finish() for stored in files.values()))
+    summary = {"slots": names, "size": size, "fingerprint": contents.hexdigest()[:20]}
+    (folder / _SUMMARY).write_text(json.dumps(summary), encoding="utf-8")
+
+
+class StoredSlots(BatchDataset):
+    """The examples that ``write_columns`` stored, mapped into memory."""
+
+    def __init__(self, folder: Path, slots: Mapping[str, Slot], length_slot: str | None) -> None:
+        self._summary = json.loads((folder / _SUMMARY).read_bytes())
+        self.slots = {name: slots[name] for name in self._summary["slots"]}
+        self._values, self._offsets = (
+            {
+                name: [MappedArray(path) for path in sorted(folder.glob(f"{number}-{part}?.npy"))]
+                for number, name in enumerate(self.slots)
+            }
+            for part in ("values", "offsets")
+        )
+        if length_slot in self.slots:
+            starts, *inner = (level.array for level in self._offsets[length_slot][: slots[length_slot].levels])
+            self.lengths = np.diff(inner[0][starts] if inner else starts)
+
+    def __len__(self) -> int:
+        return int(self._summary["size"])
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self._summary["fingerprint"])
+
+    def read(self, indices: Indices) -> Batch:
+        return {name: self._read_slot(name, indices) for name in self.slots}
+
+    def _read_slot(self, name: str, rows: Indices) -> Any:
+        levels = []
+        for level in self._offsets[name]:
+            starts = level.array[rows]
+            lengths = level.array[rows + 1] - starts
+            offsets = np.concatenate([[0], lengths.cumsum()])
+            rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+            levels.append(torch.from_numpy(offsets))
+        values, *weights = (torch.from_numpy(part.array.take(rows, axis=0)) for part in self._values[name])
+        slot = self.slots[name]
+        if slot.kind == "text":
+            text = values.numpy().tobytes()
+            return [text[start:stop].decode(errors="surrogatepass") for start, stop in pairwise(levels[0].tolist())]
+        if slot.kind in ("dense", "index"):
+            return Ragged(values, tuple(levels)) if levels else values
+        assert slot.dim is not None
+        return Sparse(values, weights[0] if weights else None, levels[-1], slot.dim, tuple(levels[:-1]))
+
+
+def _take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    if isinstance(field, list):
+        texts = [text.encode(errors="surrogatepass") for text in field]
+        return [np.frombuffer(b"".join(texts), np.uint8)], [np.cumsum([0, *map(len, texts)])]
+    if isinstance(field, Sparse):
+        values, levels = [field.indices, field.weights], [*field.offsets, field.row_offsets]
+    else:
+        values, levels = ([field.values], list(field.offsets)) if isinstance(field, Ragged) else ([field], [])
+    return [part.numpy() for part in values if part is not None], [level.numpy() for level in levels]
+
+
+class _GrowingArray:
+    """A ``.npy`` file of yet unknown length. NumPy leaves room in the header for that number to grow."""
+
+    def __init__(self, path: Path, like: NDArray[Any]) -> None:
+        self.path, self.dtype, self.row_shape = path, like.dtype, like.shape[1:]
+        self.length, self.last, self.hasher = 0, 0, hashlib.sha256()
+        self._write_header("wb")
+
+    def append(self, rows: NDArray[Any]) -> None:
+        contents = rows.tobytes()
+        with self.path.open("ab") as file:
+            file.write(contents)
+        self.hasher.update(contents)
+        self.length += len(rows)
+        self.last = rows[-1] if len(rows) else self.last
+
+    def finish(self) -> bytes:
+        self._write_header("r+b")
+        return self.hasher.digest()
+
+    def _write_header(self, mode: str) -> None:
+        header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length, *self.row_shape)}
+        with self.path.open(mode) as file:
+            np.lib.format.write_array_header_1_0(file, header)

@@ -1,0 +1,154 @@
+"""A classifier of sequences: the sentiment models of Paddle's book, on ragged batches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.layers.convolution import SequenceConv
+from batchwell.models.layers.linear import MultiLinear, SparseLinear
+from batchwell.models.layers.lstm import SequenceLSTM
+from batchwell.models.layers.pooling import PoolMode, SequencePool
+
+
+class SequenceClassifier(ReferenceModel):
+    """Embeds the items of a sequence slot, encodes them, pools them and predicts an index slot.
+
+    The items may be indices, dense or sparse. With two levels, the encoder reads each sub-sequence apart, and pooling
+    spans the example. It logs `loss`, in nats an example, and `accuracy`, the share of examples that it gets right.
+
+    Args:
+        encoder: Convolutions side by side, with tanh, or a bidirectional LSTM.
+        input_slot: The slot that holds the sequence.
+        label_slot: The slot that holds the class.
+        embedding_size: The width of an embedded item.
+        hidden_size: The filters of each convolution, or the LSTM's state in each direction.
+        windows: The window of each convolution.
+        num_layers: The LSTM's depth.
+        pooling: How a sequence becomes one row.
+        dropout: The dropout on the embedded items and on the pooled row.
+        learning_rate: Adam's step size.
+        spec: A `SlotDataModule`'s `spec`, to build the layers at once.
+    """
+
+    monitor = ("val/accuracy", "max")
+
+    def __init__(
+        self,
+        encoder: Literal["conv", "lstm"] = "conv",
+        *,
+        input_slot: str = "tokens",
+        label_slot: str = "label",
+        embedding_size: int = 32,
+        hidden_size: int = 32,
+        windows: Sequence[int] = (3, 4),
+        num_layers: int = 1,
+        pooling: PoolMode = "sqrt",
+        dropout: float = 0.0,
+        learning_rate: float = 0.002,
+        spec: Spec | None = None,
+    ) -> None:
+        super().__init__()
+        if encoder not in ("conv", "lstm"):
+            raise ValueError(f"encoder must be 'conv' or 'lstm', got {encoder!r}.")
+        if min(embedding_size, hidden_size, num_layers, len(windows), *windows) < 1:
+            raise ValueError("embedding_size, hidden_size, num_layers and at least one window must each be 1 or more.")
+        self.save_hyperparameters(ignore="spec")
+        self.input_slot, self.label_slot = input_slot, label_slot
+        self.pool = SequencePool(pooling, level=0)
+        self.dropout = nn.Dropout(dropout)
+        # In float64, since float32 stops counting examples at 2**24.
+        self.means = nn.ModuleDict(
+            {
+                f"{split}/{name}": MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
+                for split in ("val", "test")
+                for name in ("loss", "accuracy")
+            }
+        )
+        self.use_spec(spec)
+
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        field, slots = self.field(spec, self.input_slot), spec.get("slots", {})
+        items, label = slots.get(self.input_slot), slots.get(self.label_slot)
+        if items is None or not items["levels"]:
+            raise ValueError(f"input_slot={self.input_slot!r} must name a slot with levels=1 or 2, but it is {items}.")
+        if label is None or label["kind"] != "index" or label["levels"]:
+            raise ValueError(
+                f"label_slot={self.label_slot!r} must name an index slot with levels=0, but it is {label}. "
+                f"The slots are {', '.join(slots)}."
+            )
+        dim = items["dim"] if items["kind"] == "index" else math.prod(field["shape"][items["levels"] :])
+        return {"input kind": items["kind"], "input dim": dim, "classes": label["dim"]}
+
+    def build(self, spec: Spec) -> None:
+        kind, dim, num_classes = self.needs(spec).values()
+        options = self.hparams
+        width, hidden = options["embedding_size"], options["hidden_size"]
+        self.embedding: nn.Module
+        if kind == "index":
+            self.embedding = nn.Embedding(dim, width)
+            nn.init.normal_(self.embedding.weight, std=0.1)  # PyTorch's N(0, 1) takes many epochs to unlearn
+        else:
+            self.embedding = nn.Sequential(nn.Flatten(), nn.Linear(dim, width)) if kind == "dense" else SparseLinear(dim, width)
+        if options["encoder"] == "conv":
+            convolutions = [SequenceConv(width, hidden, window, bias=False) for window in options["windows"]]
+            self.encoders, widths = nn.ModuleList(convolutions), [hidden] * len(convolutions)
+        else:
+            lstm = SequenceLSTM(width, hidden, num_layers=options["num_layers"], bidirectional=True)
+            self.encoders, widths = nn.ModuleList([lstm]), [lstm.output_size]
+        self.output = MultiLinear(widths, num_classes)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits of each class, `[B, classes]`."""
+        self.require_spec()
+        embedded = self._embed(batch).map(self.dropout)
+        encoded = [encoder(embedded) for encoder in self.encoders]
+        if self.hparams["encoder"] == "conv":
+            encoded = [sequences.map(torch.tanh) for sequences in encoded]
+        logits: Tensor = self.output(*(self.dropout(self.pool(sequences)) for sequences in encoded))
+        return logits
+
+    def training_step(self, batch: Batch) -> Tensor:
+        labels = batch[self.label_slot]
+        loss = nn.functional.cross_entropy(self(batch), labels)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        return loss
+
+    def validation_step(self, batch: Batch) -> None:
+        self._score("val", batch)
+
+    def test_step(self, batch: Batch) -> None:
+        self._score("test", batch)
+
+    def predict_step(self, batch: Batch) -> dict[str, Tensor]:
+        probabilities = self(batch).float().softmax(dim=1)
+        return {"prediction": probabilities.argmax(dim=1), "probabilities": probabilities}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"], fused=True)
+
+    def _embed(self, batch: Batch) -> Ragged:
+        items = batch[self.input_slot]
+        if isinstance(items, Tensor):
+            items = Ragged.from_padded(items, batch[f"{self.input_slot}_mask"])
+        if isinstance(items, Sparse):
+            embedded: Ragged = self.embedding(items)
+            return embedded
+        sequences: Ragged = items
+        return sequences.map(lambda values: self.embedding(values.unsqueeze(-1) if values.is_floating_point() else values))
+
+    def _score(self, split: str, batch: Batch) -> None:
+        logits, labels = self(batch).float(), batch[self.label_slot]
+        scores = {
+            "loss": nn.functional.cross_entropy(logits, labels, reduction="none"),
+            "accuracy": logits.argmax(dim=1) == labels,
+        }
+        for name, values in scores.items():
+            mean = self.means[f"{split}/{name}"]
+            mean.update(values)
+            self.log(f"{split}/{name}", mean, prog_bar=name == "accuracy", batch_size=len(labels))
