@@ -21,7 +21,9 @@ def draw_slots(batch: Batch, slots: Mapping[str, Slot], figure: "Figure") -> Non
     """Draws the first examples. Texts and single numbers label the rows."""
     count = min(len(batch["index"]), _MAX_EXAMPLES)
     fields = {name: _first(batch, name, count) for name in slots if name in batch}
-    labels = {name: field for name, field in fields.items() if isinstance(field, list) or getattr(field, "ndim", 0) == 1}
+    labels = {
+        name: field for name, field in fields.items() if isinstance(field, list) or getattr(field, "ndim", 0) == 1
+    }
     panels = {name: field for name, field in fields.items() if name not in labels}
     figure.set_size_inches(2 + 5 * max(len(panels), 1), 1.2 + 0.32 * count)
     axes = figure.subplots(1, max(len(panels), 1), sharey=True, squeeze=False)[0]
@@ -77,5 +79,7 @@ def _draw_matrix(panel: "Axes", matrix: Tensor, axis: str, unit: str) -> None:
 def _draw_images(panel: "Axes", images: Tensor) -> None:
     images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
     for row, image in enumerate(images if images.ndim == 3 else images.permute(0, 2, 3, 1).squeeze(3)):
-        panel.imshow(image, cmap="gray", vmin=0, vmax=1, extent=(0, image.shape[1] / len(image), row + 0.47, row - 0.47))
+        panel.imshow(
+            image, cmap="gray", vmin=0, vmax=1, extent=(0, image.shape[1] / len(image), row + 0.47, row - 0.47)
+        )
     panel.set_xticks([])

@@ -1,9 +1,7 @@
 """Where `SlotDataModule` finds its examples: in a JSON Lines file, or in a dataset of the user's."""
 
-import pickle
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -63,7 +61,7 @@ class CollatedDataset(BatchDataset):
                 "nor resumed exactly. Move its random steps to train_transforms, where PerExample seeds them.",
                 stacklevel=2,
             )
-        if length_slot in self.slots:
+        if length_slot is not None and length_slot in self.slots:
             chunks = np.split(np.arange(len(self)), range(_CHUNK, len(self), _CHUNK))
             starts = (offsets_at(self.read(chunk)[length_slot].offsets, 0) for chunk in chunks)
             self.lengths = torch.cat([offsets.diff() for offsets in starts]).numpy()

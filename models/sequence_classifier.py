@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.convolution import SequenceConv
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
@@ -94,7 +94,7 @@ class SequenceClassifier(ReferenceModel):
             self.embedding = nn.Embedding(dim, width)
             nn.init.normal_(self.embedding.weight, std=0.1)  # PyTorch's N(0, 1) takes many epochs to unlearn
         else:
-            self.embedding = nn.Sequential(nn.Flatten(), nn.Linear(dim, width)) if kind == "dense" else SparseLinear(dim, width)
+            self.embedding = MultiLinear(dim, width) if kind == "dense" else SparseLinear(dim, width)
         if options["encoder"] == "conv":
             convolutions = [SequenceConv(width, hidden, window, bias=False) for window in options["windows"]]
             self.encoders, widths = nn.ModuleList(convolutions), [hidden] * len(convolutions)
@@ -113,10 +113,13 @@ class SequenceClassifier(ReferenceModel):
         logits: Tensor = self.output(*(self.dropout(self.pool(sequences)) for sequences in encoded))
         return logits
 
+    def loss(self, batch: Batch) -> Tensor:
+        """The mean cross-entropy."""
+        return nn.functional.cross_entropy(self(batch), batch[self.label_slot])
+
     def training_step(self, batch: Batch) -> Tensor:
-        labels = batch[self.label_slot]
-        loss = nn.functional.cross_entropy(self(batch), labels)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        loss = self.loss(batch)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[self.label_slot]))
         return loss
 
     def validation_step(self, batch: Batch) -> None:
@@ -130,17 +133,16 @@ class SequenceClassifier(ReferenceModel):
         return {"prediction": probabilities.argmax(dim=1), "probabilities": probabilities}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"], fused=True)
+        return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"])
 
     def _embed(self, batch: Batch) -> Ragged:
         items = batch[self.input_slot]
         if isinstance(items, Tensor):
             items = Ragged.from_padded(items, batch[f"{self.input_slot}_mask"])
-        if isinstance(items, Sparse):
-            embedded: Ragged = self.embedding(items)
-            return embedded
-        sequences: Ragged = items
-        return sequences.map(lambda values: self.embedding(values.unsqueeze(-1) if values.is_floating_point() else values))
+        embedded: Ragged = (
+            items.map(self.embedding) if isinstance(self.embedding, nn.Embedding) else self.embedding(items)
+        )
+        return embedded
 
     def _score(self, split: str, batch: Batch) -> None:
         logits, labels = self(batch).float(), batch[self.label_slot]
@@ -149,6 +151,6 @@ class SequenceClassifier(ReferenceModel):
             "accuracy": logits.argmax(dim=1) == labels,
         }
         for name, values in scores.items():
-            mean = self.means[f"{split}/{name}"]
+            mean = cast(MeanMetric, self.means[f"{split}/{name}"])
             mean.update(values)
             self.log(f"{split}/{name}", mean, prog_bar=name == "accuracy", batch_size=len(labels))

@@ -73,14 +73,14 @@ def _fields(names: list[str], sample: Any, place: str) -> Sequence[Any]:
     if isinstance(sample, Mapping):
         for name in names:
             if name not in sample:
-                raise ValueError(f"{place}, slot {name!r}: the field is missing; there are {reprlib.repr(list(sample))}.")
+                raise ValueError(
+                    f"{place}, slot {name!r}: the field is missing; there are {reprlib.repr(list(sample))}."
+                )
         return [sample[name] for name in names]
     if not isinstance(sample, tuple | list):
         raise TypeError(f"{place}: expected a tuple or a dict of {names}, got {reprlib.repr(sample)}.")
     if len(sample) < len(names):
-        raise ValueError(
-            f"{place}, slot {names[len(sample)]!r}: the field is missing from {reprlib.repr(sample)}."
-        )
+        raise ValueError(f"{place}, slot {names[len(sample)]!r}: the field is missing from {reprlib.repr(sample)}.")
     if len(sample) > len(names):
         raise ValueError(
             f"{place}: the slots {names} leave {reprlib.repr(sample[len(names)])} over. "

@@ -157,7 +157,9 @@ def _is_scipy(value: Any) -> bool:
 def _scipy_rows(matrix: Any, slot: Slot, *, single: bool) -> Items:
     width = math.prod(slot.item_shape)
     if matrix.shape[-1] != width or (single and math.prod(matrix.shape[:-1]) != 1):
-        raise ValueError(f"expected {'one row' if single else 'rows'} of width {width}, got shape {list(matrix.shape)}.")
+        raise ValueError(
+            f"expected {'one row' if single else 'rows'} of width {width}, got shape {list(matrix.shape)}."
+        )
     matrix = matrix.reshape(-1, width).tocsr()
     if slot.kind == "dense":
         return np.asarray(matrix.toarray())

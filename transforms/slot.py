@@ -68,7 +68,9 @@ def parse_slots(slots: Slots) -> dict[str, Slot]:
             raise ValueError(f"Slot {name!r}: {error}") from None
         except TypeError:
             keys = ", ".join(field.name for field in fields(Slot))
-            raise TypeError(f"Slot {name!r}: expected a Slot, or a mapping with keys of {keys}; got {slot!r}.") from None
+            raise TypeError(
+                f"Slot {name!r}: expected a Slot, or a mapping with keys of {keys}; got {slot!r}."
+            ) from None
     return parsed
 
 

@@ -57,7 +57,7 @@ class StoredSlots(BatchDataset):
             }
             for part in ("values", "offsets")
         )
-        if length_slot in self.slots:
+        if length_slot is not None and length_slot in self.slots:
             starts, *inner = (level.array for level in self._offsets[length_slot][: slots[length_slot].levels])
             self.lengths = np.diff(inner[0][starts] if inner else starts)
 

@@ -60,7 +60,9 @@ class SparseLinear(nn.Module):
         weight: ``[in_features, out_features]``, the transpose of ``nn.Linear``'s, with the same starting range.
     """
 
-    def __init__(self, in_features: int, out_features: int, *, bias: bool = True, sparse_gradient: bool = False) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, *, bias: bool = True, sparse_gradient: bool = False
+    ) -> None:
         super().__init__()
         bound = in_features**-0.5
         self.weight = nn.Parameter(torch.empty(in_features, out_features).uniform_(-bound, bound))

@@ -80,7 +80,7 @@ class SequenceLSTM(nn.Module):
                 outputs, _, _ = torch.lstm(
                     padded.view(longest, count, -1),
                     (state, state),
-                    next(weights),
+                    tuple(next(weights)),
                     has_biases=True,
                     num_layers=1,
                     dropout=0.0,

@@ -1,0 +1,1 @@
+"""Measures batchwell beside its peers. Run `python -m benchmarks [name ...]`."""
