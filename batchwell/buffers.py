@@ -1,0 +1,39 @@
+"""Large host buffers that are used again once nothing refers to them."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_SMALLEST_BYTES = 1 << 20  # malloc recycles smaller blocks by itself
+_IDLE_PER_SIZE = 4
+
+# Keyed by capacity. A deque's append and pop are atomic, so threads and finalizers need no lock.
+_idle: dict[int, deque[NDArray[np.uint8]]] = {}
+
+
+def recycled_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Like `torch.empty` on the CPU, but in memory that an earlier, dead tensor has already paged in.
+
+    Faulting in fresh pages costs more than filling them. The memory returns to the pool only when the tensor and
+    every view of it are gone, so a batch that is still held is never overwritten.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_BYTES:
+        return torch.empty(tuple(shape), dtype=dtype)
+    capacity = 1 << (size - 1).bit_length()  # pages beyond `size` cost nothing until they are touched
+    idle = _idle.setdefault(capacity, deque(maxlen=_IDLE_PER_SIZE))
+    block = None
+    with suppress(IndexError):
+        block = idle.pop()
+    if block is None:
+        block = np.empty(capacity + 64, np.uint8)
+    start = -block.ctypes.data % 64  # vector stores are quickest from the start of a cache line
+    lease = block[start : start + size]
+    weakref.finalize(lease, idle.append, block)
+    return torch.from_numpy(lease).view(dtype).view(tuple(shape))

@@ -1,0 +1,14 @@
+# YouTube-8M frames, AttentionCluster (57.8M parameters) on 100 sampled frames; Paddle's recipe.
+seed_everything: 0
+data:
+  class_path: batchwell.datamodules.YouTube8MDataModule
+  init_args:
+    batch_size: 2048  # the whole published batch: divide it by the number of GPUs
+    num_segments: 100
+model:
+  class_path: batchwell.models.VideoClassifier
+  init_args:
+    encoder: attention_cluster
+    learning_rate: 1.0e-3
+trainer:
+  max_epochs: 5

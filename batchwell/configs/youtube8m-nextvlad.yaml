@@ -1,0 +1,17 @@
+# YouTube-8M frames, NeXtVLAD (89.1M parameters); Paddle's recipe, which also sets --model.eigen_file.
+seed_everything: 0
+data:
+  class_path: batchwell.datamodules.YouTube8MDataModule
+  init_args:
+    batch_size: 160  # the whole published batch: divide it by the number of GPUs
+    dequantize: false
+model:
+  class_path: batchwell.models.VideoClassifier
+  init_args:
+    encoder: nextvlad
+    learning_rate: 2.0e-4
+    lr_decay: 0.8
+    decay_every_steps: 12500  # 2 million videos
+    classifier_weight_decay: 1.0e-5
+trainer:
+  max_epochs: 6

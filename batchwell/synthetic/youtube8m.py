@@ -1,0 +1,102 @@
+"""A small, made-up corpus in YouTube-8M's own formats, with a planted signal that every model can learn."""
+
+import csv
+import string
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.datamodules.formats.tfrecord import frame_record
+from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
+from batchwell.files import write_whole
+
+TOPICS = (
+    *("Lighthouse", "Accordion", "Kite", "Glacier", "Tram", "Pottery", "Heron", "Fencing"),
+    *("Windmill", "Juggling", "Beehive", "Canoe", "Telescope", "Origami", "Volcano", "Chess"),
+)
+"""The made-up names of classes 0 to 15, the only ones that occur."""
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_STEP = 4 / 255
+_LOWEST = 4 / 512 - 2
+
+
+def write_youtube8m(
+    folder: str | Path,
+    *,
+    level: Literal["frame", "video"] = "frame",
+    train_videos: int = 2048,
+    val_videos: int = 256,
+    test_videos: int = 128,
+    videos_per_shard: int = 256,
+    min_frames: int = 8,
+    max_frames: int = 24,
+    seed: int = 0,
+) -> Path:
+    """Writes `train*`, `validate*` and `test*` shards and a `vocabulary.csv`, and returns the folder.
+
+    A video has one to three classes and one scene for each, whose frames are that class's pattern plus noise. As in
+    the real data, test videos have no labels. Every record is marked as synthetic, and scores on it say so.
+
+    Args:
+        folder: Where to write. It must not hold shards or a vocabulary already.
+        level: Frames as bytes, or their means as floats. One seed gives the same videos at both levels.
+        train_videos: The size of the training split.
+        val_videos: The size of the validation split.
+        test_videos: The size of the unlabelled split.
+        videos_per_shard: The most videos in one file.
+        min_frames: The shortest video.
+        max_frames: The longest video.
+        seed: Decides the patterns and the videos.
+    """
+    sizes = {"train": train_videos, "validate": val_videos, "test": test_videos}
+    if level not in ("frame", "video"):
+        raise ValueError(f"level is {level!r}; expected 'frame' or 'video'.")
+    if min(sizes.values()) < 0 or videos_per_shard < 1 or not 1 <= min_frames <= max_frames:
+        raise ValueError("Expected split sizes >= 0, videos_per_shard >= 1 and 1 <= min_frames <= max_frames.")
+    root = Path(folder).expanduser()
+    if taken := [*root.glob("*.tfrecord*"), *root.glob("vocabulary.csv*")]:
+        raise FileExistsError(f"{root} already holds {taken[0].name}. Write the synthetic corpus to a new folder.")
+    root.mkdir(parents=True, exist_ok=True)
+
+    patterns = _patterns(np.random.default_rng([seed, 0, 0]))
+    first_number = 0
+    for split_number, (split, size) in enumerate(sizes.items(), start=1):
+        for shard, start in enumerate(range(0, size, videos_per_shard)):
+            rng = np.random.default_rng([seed, split_number, shard])
+            with write_whole(root / f"{split}{shard:04d}.tfrecord") as partial, partial.open("wb") as file:
+                for number in range(start, min(start + videos_per_shard, size)):
+                    labels, frames = _scenes(rng, patterns, int(rng.integers(min_frames, max_frames + 1)))
+                    values = frames if level == "frame" else frames.mean(0) * _STEP + _LOWEST
+                    rgb, audio = values[..., :RGB_WIDTH], values[..., RGB_WIDTH:]
+                    video = Video(_video_id(first_number + number), [] if split == "test" else labels, rgb, audio)
+                    file.write(frame_record(serialize_video(video, synthetic=True)))
+        first_number += size
+    with write_whole(root / "vocabulary.csv") as partial, partial.open("w", encoding="utf-8", newline="") as text:
+        csv.writer(text).writerows([("Index", "Name"), *enumerate(TOPICS)])
+    return root
+
+
+def _patterns(rng: np.random.Generator) -> NDArray[np.float32]:
+    """Each class's mean frame, in bytes. It is constant over runs of features, so that a picture shows it."""
+    run = 16
+    levels = rng.normal(127.5, 36, (len(TOPICS), (RGB_WIDTH + AUDIO_WIDTH) // run))
+    return levels.repeat(run, axis=1).astype(np.float32)
+
+
+def _scenes(
+    rng: np.random.Generator, patterns: NDArray[np.float32], num_frames: int
+) -> tuple[list[int], NDArray[np.uint8]]:
+    popularity = 1 / np.arange(2, len(patterns) + 2)
+    count = min(int(rng.integers(1, 4)), num_frames)
+    classes = rng.choice(len(patterns), count, replace=False, p=popularity / popularity.sum())
+    frames = patterns[classes[np.arange(num_frames) * count // num_frames]]
+    frames += rng.integers(-90, 91, frames.shape, dtype=np.int8)  # in all, close to the real deviation of 64
+    return sorted(classes.tolist()), frames.clip(0, 255).astype(np.uint8)
+
+
+def _video_id(number: int) -> str:
+    base = len(_ID_CHARACTERS)
+    return "".join(_ID_CHARACTERS[number // base**place % base] for place in range(4))

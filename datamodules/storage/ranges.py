@@ -1,0 +1,163 @@
+"""Reads byte ranges of local files and of fsspec URLs. It keeps no file open between calls."""
+
+import glob
+import os
+import posixpath
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import fsspec
+
+from batchwell.extras import import_extra
+
+REQUESTS_IN_FLIGHT = 32
+MAX_TRIES = 4
+MAX_OPEN_FILES = 32
+
+_FIRST_WAIT_SECONDS = 0.2
+_LARGEST_REQUEST_BYTES = 8 << 20
+
+Range = tuple[str, int, int]
+"""A file's path or URL, an offset and a size."""
+
+_Result = TypeVar("_Result")
+
+
+def is_url(location: str) -> bool:
+    """Whether fsspec is needed to reach this place."""
+    return "://" in location
+
+
+class Storage:
+    """The way to the data's files, usable from any thread and in forked or spawned workers.
+
+    A failed remote request is tried `MAX_TRIES` times in all, unless the file is missing or forbidden.
+
+    Args:
+        options: Keyword arguments for the fsspec file system.
+    """
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = dict(options or {})
+        self._file_systems: dict[tuple[int, str, str], Any] = {}
+
+    def __reduce__(self) -> tuple[type["Storage"], tuple[dict[str, Any]]]:
+        return Storage, (self.options,)
+
+    def info(self, location: str) -> dict[str, Any] | None:
+        """A file's or folder's `type`, `size` and marks of change, or None if there is none."""
+        try:
+            if is_url(location):
+                return self._request(location, lambda system, path: dict(system.info(path)))
+            status = Path(location).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
+        return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns}
+
+    def glob(self, pattern: str) -> dict[str, dict[str, Any] | None]:
+        """Each match with its `info`, which is None for a broken link."""
+        if not is_url(pattern):
+            return {path: self.info(path) for path in glob.iglob(pattern, recursive=True)}  # noqa: PTH207 (absolute)
+
+        def matches(system: Any, path: str) -> dict[str, dict[str, Any]]:
+            return {pattern.removesuffix(path) + name: info for name, info in system.glob(path, detail=True).items()}
+
+        # A web server's listing gives no sizes.
+        found = self._request(pattern, matches)
+        return {url: self.info(url) if info["size"] is None else info for url, info in found.items()}
+
+    def read(self, location: str, offset: int, size: int) -> bytes:
+        """One range. It is short where the file is."""
+        if not is_url(location):
+            return b"".join(_read_local([(location, offset, size)]))
+        data: bytes = self._request(
+            location, lambda system, path: system.cat_file(path, start=offset, end=offset + size)
+        )
+        if len(data) > size:
+            raise OSError(f"The server of {location} ignores range requests. Download the shards first.")
+        return data
+
+    def read_many(self, ranges: Iterable[Range], *, remote: bool) -> Iterator[bytes | memoryview]:
+        """The ranges in their order. If any may be `remote`, many requests are in flight at once."""
+        return self._read_remote(ranges) if remote else _read_local(ranges)
+
+    @contextmanager
+    def local_copy(self, location: str, size: int, scratch: Path | None = None) -> Iterator[Path]:
+        """The file itself if it is local, or else a temporary download under `scratch`."""
+        if not is_url(location):
+            yield Path(location)
+            return
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            path = Path(folder, posixpath.basename(location))
+            with path.open("wb") as file:
+                for offset in range(0, size, _LARGEST_REQUEST_BYTES):
+                    file.write(self.read(location, offset, min(_LARGEST_REQUEST_BYTES, size - offset)))
+            yield path
+
+    def _read_remote(self, ranges: Iterable[Range]) -> Iterator[memoryview]:
+        # Evaluation reads neighbours, which share a request.
+        requests: list[Range] = []
+        sizes: list[list[int]] = []
+        for location, offset, size in ranges:
+            last_location, last_offset, last_size = requests[-1] if requests else ("", 0, 0)
+            if (location, offset) == (last_location, last_offset + last_size) and last_size < _LARGEST_REQUEST_BYTES:
+                requests[-1] = (location, last_offset, last_size + size)
+                sizes[-1].append(size)
+            else:
+                requests.append((location, offset, size))
+                sizes.append([size])
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            for data, parts in zip(pool.map(lambda request: self.read(*request), requests), sizes, strict=True):
+                rest = memoryview(data)
+                for size in parts:
+                    yield rest[:size]
+                    rest = rest[size:]
+
+    def _request(self, url: str, action: Callable[[Any, str], _Result]) -> _Result:
+        system = self._file_system(url)
+        for attempt in range(MAX_TRIES):
+            time.sleep(_FIRST_WAIT_SECONDS * 2 ** (attempt - 1) if attempt else 0)
+            try:
+                return action(system, system._strip_protocol(url))
+            except (FileNotFoundError, PermissionError) as error:
+                raise type(error)(f"Cannot read {url}: {error}") from error
+            except Exception as error:  # each file system has exceptions of its own
+                failure = error
+        raise OSError(
+            f"Cannot read {url} after {MAX_TRIES} tries: {failure}. Check the connection and storage_options."
+        ) from failure
+
+    def _file_system(self, url: str) -> Any:
+        parts = urlsplit(url)
+        key = (os.getpid(), parts.scheme, parts.netloc)  # connections do not survive a fork
+        if key not in self._file_systems:
+            options = {"use_listings_cache": False, **self.options}
+            if parts.scheme in ("s3", "s3a"):
+                import_extra("s3fs", "s3")
+                # botocore's default of 10 connections would hold the requests back.
+                pool_size = {"max_pool_connections": 2 * REQUESTS_IN_FLIGHT}
+                options["config_kwargs"] = pool_size | options.get("config_kwargs", {})
+            self._file_systems.setdefault(key, fsspec.url_to_fs(url, **options)[0])
+        return self._file_systems[key]
+
+
+def _read_local(ranges: Iterable[Range]) -> Iterator[bytes]:
+    files: dict[str, int] = {}
+    try:
+        for path, offset, size in ranges:
+            if path not in files:
+                if len(files) == MAX_OPEN_FILES:
+                    os.close(files.popitem()[1])
+                files[path] = os.open(path, os.O_RDONLY)
+            yield os.pread(files[path], size, offset)
+    finally:
+        for file in files.values():
+            os.close(file)

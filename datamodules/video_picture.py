@@ -1,0 +1,64 @@
+"""A picture of a YouTube-8M batch."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from batchwell.batch import Batch, Ragged
+from batchwell.transforms.dequantize import Dequantize
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
+
+_NUM_FRAME_LEVEL_VIDEOS = 4
+_NUM_VIDEO_LEVEL_VIDEOS = 12
+_NUM_NAMES = 4
+
+
+def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -> None:
+    """Draws the first videos' rgb and audio features as heat maps, beside their ids and classes."""
+    frame_level = isinstance(batch["rgb"], Ragged) or batch["rgb"].ndim == 3
+    count = min(len(batch["id"]), _NUM_FRAME_LEVEL_VIDEOS if frame_level else _NUM_VIDEO_LEVEL_VIDEOS)
+    figure.set_size_inches(9, 0.9 + count * (1.15 if frame_level else 0.3))
+    grid = figure.subplots(
+        count if frame_level else 1, 2, width_ratios=(5, 1), sharex="col", sharey=True, squeeze=False
+    )
+    captions = [_caption(batch, row, class_names) for row in range(count)]
+    for column, name in enumerate(("rgb", "audio")):
+        panels = [_frames(batch, name, row) for row in range(count)] if frame_level else [batch[name][:count]]
+        for axes, values in zip(grid[:, column], panels, strict=True):
+            image = _heat_map(axes, values)
+        grid[-1, column].set_xlabel(f"{'' if frame_level else 'mean '}{name} feature")
+    grid[0, 0].set_ylim(max(map(len, panels)) - 0.5, -0.5)  # shorter videos leave their padding grey
+    # Names are the user's text, in which a dollar sign starts no formula.
+    if frame_level:
+        for axes, caption in zip(grid[:, 0], captions, strict=True):
+            axes.set_title(caption, loc="left", fontsize=10, parse_math=False)
+            axes.set_ylabel("frame")
+            axes.locator_params("y", integer=True, nbins=3)
+    else:
+        grid[0, 0].set_yticks(range(count), captions, parse_math=False)
+    figure.colorbar(image, ax=grid, aspect=35, pad=0.015, ticks=range(-2, 3)).ax.tick_params(labelsize=8)
+
+
+def _heat_map(axes: "Axes", values: Tensor) -> "AxesImage":
+    axes.tick_params(labelsize=8)
+    axes.set_facecolor("0.85")
+    return axes.imshow(values.float(), aspect="auto", cmap="RdBu_r", vmin=-2, vmax=2, interpolation="nearest")
+
+
+def _frames(batch: Batch, name: str, row: int) -> Tensor:
+    field, lengths = batch[name], batch.get(f"{name}_lengths")
+    frames: Tensor = field.select([row]).values if isinstance(field, Ragged) else field[row]
+    frames = frames if lengths is None else frames[: lengths[row]]
+    return Dequantize(name)({name: frames})[name] if frames.dtype == torch.uint8 else frames
+
+
+def _caption(batch: Batch, row: int, class_names: list[str] | None) -> str:
+    classes = batch["labels"][row].nonzero().flatten().tolist() if "labels" in batch else []
+    names = [class_names[number] if class_names else f"class {number}" for number in classes[:_NUM_NAMES]]
+    more = f" and {len(classes) - _NUM_NAMES} more" if len(classes) > _NUM_NAMES else ""
+    return f"{batch['id'][row]}: {', '.join(names)}{more}" if names else str(batch["id"][row])

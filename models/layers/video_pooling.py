@@ -1,0 +1,107 @@
+"""The published ways to pool one modality's frames into one vector a video."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from batchwell.batch import Ragged
+from batchwell.models.layers.lstm import SequenceLSTM
+from batchwell.models.layers.pooling import sequence_pool, sequence_softmax
+
+
+class AttentionLSTM(nn.Module):
+    """A bidirectional LSTM whose states are averaged with learned attention. Takes ragged frames `[N, width]`."""
+
+    def __init__(self, width: int, *, embedding_size: int = 512, lstm_size: int = 1024, dropout: float = 0.5) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(width, embedding_size), nn.Tanh())
+        self.lstm = SequenceLSTM(embedding_size, lstm_size, bidirectional=True)
+        self.dropout = nn.Dropout(dropout)
+        self.score = nn.Linear(self.lstm.output_size, 1)
+        self.output_size = self.lstm.output_size
+
+    def forward(self, frames: Ragged) -> Tensor:
+        states = self.lstm(frames.map(self.embed)).map(self.dropout)
+        weights = sequence_softmax(states.map(self.score)).values
+        pooled: Tensor = sequence_pool(states.map(lambda values: values * weights), "sum")
+        return pooled
+
+
+class AttentionCluster(nn.Module):
+    """Attention units with the shifting operation (Long et al., 2018). Takes frames `[B, T, width]` and a mask."""
+
+    def __init__(self, width: int, *, num_clusters: int = 32) -> None:
+        super().__init__()
+        self.score = nn.Linear(width, num_clusters)
+        self.scale = nn.Parameter(torch.randn(num_clusters, 1) * num_clusters**-0.25)
+        self.shift = nn.Parameter(torch.randn(num_clusters, 1) * num_clusters**-0.25)
+        self.output_size = num_clusters * width
+
+    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
+        weights = self.score(frames).masked_fill(~mask[..., None], -torch.inf).softmax(dim=1)
+        units = (weights.mT @ frames) * self.scale + self.shift
+        scaled: Tensor = functional.normalize(units, dim=2) / len(self.scale) ** 0.5
+        return scaled.flatten(1)
+
+
+class NeXtVLAD(nn.Module):
+    """VLAD pooling over groups of an expanded frame (Lin et al., 2018). Takes frames `[B, T, width]` and a mask."""
+
+    def __init__(self, width: int, *, num_clusters: int = 128, expansion: int = 2, num_groups: int = 8) -> None:
+        super().__init__()
+        expanded = width * expansion
+        if expanded % num_groups:
+            raise ValueError(f"num_groups is {num_groups}, which must divide width x expansion, {expanded}.")
+        group_width = expanded // num_groups
+        self.expand = nn.Linear(width, expanded)
+        self.gate = nn.Linear(expanded, num_groups)
+        self.assign = nn.Linear(expanded, num_groups * num_clusters, bias=False)
+        self.assign_norm = MaskedBatchNorm(num_groups * num_clusters)
+        self.centres = nn.Parameter(nn.init.kaiming_normal_(torch.empty(num_clusters, group_width)))
+        self.output_size = num_clusters * group_width
+        self.output_norm = MaskedBatchNorm(self.output_size)
+
+    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
+        num_clusters, group_width = self.centres.shape
+        expanded = self.expand(frames)
+        gates = self.gate(expanded).sigmoid() * mask[..., None]
+        scores = self.assign_norm(self.assign(expanded).flatten(0, 1), mask.flatten())
+        # From here on, each group of each frame is one item to assign.
+        weights = scores.view(len(frames), -1, num_clusters).softmax(dim=2) * gates.view(len(frames), -1, 1)
+        groups = expanded.view(len(frames), -1, group_width)
+        residuals = weights.mT @ groups - weights.sum(1)[..., None] * self.centres
+        pooled: Tensor = self.output_norm(functional.normalize(residuals, dim=2).flatten(1))
+        return pooled
+
+
+class MaskedBatchNorm(nn.Module):
+    """`BatchNorm1d` over the rows that a mask keeps, without the wait for the device that selecting them would cost.
+
+    A single row, as in a last batch of one video, has no variance: the running statistics then stand in, unchanged.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, width: int, *, momentum: float = 0.1, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+        self.momentum, self.eps = momentum, eps
+
+    def forward(self, rows: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Normalises `[N, width]`. Rows where the mask `[N]` is false count for nothing."""
+        values = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        mean, variance = self.running_mean.clone(), self.running_var.clone()
+        if self.training:
+            kept = values.new_ones(len(values), 1) if mask is None else mask[:, None].to(values.dtype)
+            count = kept.sum()
+            mean = torch.where(count > 1, (values * kept).sum(0) / count, mean)
+            variance = torch.where(count > 1, ((values - mean) * kept).square().sum(0) / count, variance)
+            unbiased = variance * (count / (count - 1)).where(count > 1, 1)
+            with torch.no_grad():
+                self.running_mean += self.momentum * (mean - self.running_mean)
+                self.running_var += self.momentum * (unbiased - self.running_var)
+        return torch.addcmul(self.bias, values - mean, self.weight * (variance + self.eps).rsqrt()).to(rows.dtype)

@@ -1,0 +1,121 @@
+"""YouTube-8M's official scores: GAP, Hit@1, PERR and mAP."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchmetrics import Metric
+
+# A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.
+_CLASS_SHIFT = 33
+
+
+def _sortable_bits(scores: Tensor) -> Tensor:
+    """Integers in [0, 2**32) in the same order as the float32 scores."""
+    bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() + 2**31
+
+
+def best_classes(scores: Tensor, count: int) -> Tensor:
+    """Each row's `count` best classes, best first. Equal scores go to the lower class, on any device."""
+    num_classes = scores.shape[1]
+    keys = _sortable_bits(scores).mul_(num_classes).sub_(torch.arange(num_classes, device=scores.device))
+    return keys.topk(min(count, num_classes)).indices
+
+
+class YouTube8MMetrics(Metric):
+    """The scores of Google's starter code, whatever the batch size, the order and the number of ranks.
+
+    `update` takes probabilities and multi-hot labels, both `[B, num_classes]`. `compute` gives a dict:
+
+    - `gap`: the average precision of all videos' top predictions, pooled, against all true labels.
+    - `hit_at_1`: the share of videos whose best class is true.
+    - `perr`: the share of a video's m best classes that are true and score above 0, m being its number of labels.
+    - `map`: the mean average precision of the classes that occur, as in the starter since May 2019; 0 if none does.
+    - `map_all_classes`: the same with absent classes counted as 0, as in Paddle and the earlier starter.
+
+    Predictions with equal scores share the precision at the end of their tie, where the starter shuffles them. Each
+    video takes `8 * top_k` bytes.
+
+    Args:
+        num_classes: The width of the scores.
+        top_k: How many predictions of each video count for GAP and mAP.
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+
+    kept: list[Tensor] | Tensor
+    videos: Tensor
+    first_hits: Tensor
+    class_positives: Tensor
+    hits_by_label_count: Tensor
+
+    def __init__(self, num_classes: int = 3862, top_k: int = 20) -> None:
+        super().__init__()
+        if num_classes < 1 or top_k < 1:
+            raise ValueError(f"num_classes is {num_classes} and top_k is {top_k}; both must be at least 1.")
+        self.num_classes, self.top_k = num_classes, top_k
+        self.add_state("kept", [], dist_reduce_fx="cat")
+        # Whole numbers add up alike in any order.
+        counters = {"videos": (), "first_hits": (), "class_positives": (num_classes,)}
+        for name, shape in (counters | {"hits_by_label_count": (num_classes + 1,)}).items():
+            self.add_state(name, torch.zeros(shape, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, scores: Tensor, labels: Tensor) -> None:
+        if scores.shape != labels.shape or scores.shape[1:] != (self.num_classes,):
+            raise ValueError(
+                f"Got scores {list(scores.shape)} and labels {list(labels.shape)}; "
+                f"expected both [B, {self.num_classes}]."
+            )
+        labels = labels.bool()
+        label_counts = labels.sum(1)
+        # The one wait for the device: PERR looks as deep as the longest list of labels.
+        depth, broken = torch.stack([label_counts.max(), scores.isnan().sum()]).tolist()
+        if broken:
+            raise ValueError("The scores hold NaN, which has no rank. Training has probably diverged.")
+        classes = best_classes(scores, max(self.top_k, depth))
+        scores, hits = scores.gather(1, classes), labels.gather(1, classes)
+
+        within_count = torch.arange(classes.shape[1], device=classes.device) < label_counts[:, None]
+        self.hits_by_label_count.index_add_(0, label_counts, (hits & within_count & (scores > 0)).sum(1))
+        self.first_hits += hits[:, 0].sum()
+        self.class_positives += labels.sum(0)
+        self.videos += len(labels)
+        packed = (classes << _CLASS_SHIFT) | (_sortable_bits(scores) << 1) | hits
+        assert isinstance(self.kept, list)
+        self.kept.append(packed[:, : self.top_k].flatten().clone())
+
+    def compute(self) -> dict[str, Tensor]:
+        parts = self.kept if isinstance(self.kept, list) else [self.kept]
+        kept = np.concatenate([np.empty(0, np.int64), *(part.cpu().numpy() for part in parts)])
+        true = np.sort(kept[kept.astype(np.uint8) & 1 == 1] >> 1)
+        kept >>= 1
+        positives = self.class_positives.cpu().numpy()
+        per_class = _precision_sums_by_class(kept, true, self.num_classes) / positives.clip(1)
+        pooled = _precision_sum(kept.astype(np.uint32), true.astype(np.uint32))  # the cast drops the class
+
+        videos = max(int(self.videos), 1)
+        scores = {
+            "gap": pooled / max(positives.sum(), 1),
+            "hit_at_1": int(self.first_hits) / videos,
+            "perr": (self.hits_by_label_count.cpu().numpy()[1:] / np.arange(1, self.num_classes + 1)).sum() / videos,
+            "map": per_class.sum() / max(np.count_nonzero(positives), 1),
+            "map_all_classes": per_class.mean(),
+        }
+        return {name: torch.tensor(value, dtype=torch.float32, device=self.device) for name, value in scores.items()}
+
+
+def _precision_sum(ranked: NDArray[np.integer], true: NDArray[np.integer]) -> float:
+    """The sum, over the true entries, of the precision among all entries that score as high. Sorts both in place."""
+    ranked.sort()
+    true.sort()
+    return float(((len(true) - true.searchsorted(true)) / (len(ranked) - ranked.searchsorted(true))).sum())
+
+
+def _precision_sums_by_class(keys: NDArray[np.int64], true: NDArray[np.int64], num_classes: int) -> NDArray[np.float64]:
+    keys.sort()
+    borders = np.arange(1, num_classes) << (_CLASS_SHIFT - 1)
+    by_class = zip(np.split(keys, keys.searchsorted(borders)), np.split(true, true.searchsorted(borders)), strict=True)
+    return np.array([_precision_sum(*pair) for pair in by_class])
