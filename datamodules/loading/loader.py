@@ -84,7 +84,10 @@ class Loader(DataLoader[Any]):
             workers = self._workers
             workers.pin_memory = pin
             workers.sampler.requests = requests  # type: ignore[union-attr]
-            yield from workers
+            for result in workers:
+                if isinstance(result, Exception):
+                    raise result
+                yield result
             return
 
         def read(request: Request) -> tuple[int, Batch]:
@@ -100,7 +103,7 @@ class Loader(DataLoader[Any]):
             yield epoch, self.pipeline.on_host(batch, epoch)
 
     @cached_property
-    def _workers(self) -> DataLoader[tuple[int, Batch]]:
+    def _workers(self) -> DataLoader[Any]:
         return DataLoader(
             _HostStage(self.dataset, self.pipeline),
             batch_size=None,
@@ -116,15 +119,20 @@ class Loader(DataLoader[Any]):
         )
 
 
-class _HostStage(Dataset[tuple[int, Batch]]):
+class _HostStage(Dataset[Any]):
     """A worker's job. It holds no Trainer, so it can be pickled for spawned workers."""
 
     def __init__(self, dataset: BatchDataset, pipeline: Pipeline) -> None:
         self.dataset = dataset
         self.pipeline = pipeline
 
-    def __getitem__(self, request: Request) -> tuple[int, Batch]:
-        return request.epoch, self.pipeline.on_host(self.dataset.batch(request.indices), request.epoch)
+    def __getitem__(self, request: Request) -> tuple[int, Batch] | Exception:
+        try:
+            return request.epoch, self.pipeline.on_host(self.dataset.batch(request.indices), request.epoch)
+        except (ValueError, OSError) as error:
+            if type(error).__module__ != "builtins":  # other types may not survive pickling
+                raise
+            return error  # if raised here, its message would come back buried in a traceback
 
 
 class _Relay:

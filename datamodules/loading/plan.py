@@ -5,6 +5,7 @@ Rank r of W takes batch r and every W-th batch after it, so a training plan has 
 
 import heapq
 from abc import ABC, abstractmethod
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class Batching(ABC):
     def even_out(self, plan: Plan, world_size: int) -> Plan:
         """Splits batches until the ranks can take equally many, or none is left to split."""
         bounds = plan.bounds.tolist()
-        largest = [(start - stop, -start) for start, stop in zip(bounds, bounds[1:], strict=False)]
+        largest = [(start - stop, -start) for start, stop in pairwise(bounds)]
         heapq.heapify(largest)
         while (len(bounds) - 1) % world_size and largest[0][0] < -1:
             size, start = (-value for value in heapq.heappop(largest))

@@ -1,0 +1,57 @@
+"""Pictures of what a generative model has learnt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from batchwell.files import write_whole
+from batchwell.pictures import image_grid
+
+_COLUMNS = 10
+
+
+class PictureWriter(Callback):
+    """Writes `pictures/samples.png` and `pictures/reconstructions.png` after training and after testing.
+
+    It acts on models that have `sample` and `reconstruct`. Each row of images stands above its reconstructions.
+    """
+
+    def __init__(self) -> None:
+        self._images: Tensor | None = None
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._images is None and _can_draw(pl_module) and isinstance(batch, dict) and "image" in batch:
+            self._images = batch["image"][: 5 * _COLUMNS]
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        images, self._images = self._images, None
+        if images is None or not trainer.is_global_zero:
+            return
+        from torchvision.utils import save_image
+
+        model: Any = pl_module
+        columns = min(_COLUMNS, len(images))
+        images = images[: len(images) - len(images) % columns]
+        with torch.no_grad():
+            rows = [each.float().unflatten(0, (-1, columns)) for each in (images, model.reconstruct(images))]
+            grids = {
+                "samples": image_grid(model.sample(_COLUMNS**2, torch.Generator().manual_seed(0)), _COLUMNS),
+                "reconstructions": image_grid(torch.stack(rows, dim=1).flatten(0, 2), columns),
+            }
+        folder = Path(trainer.default_root_dir, "pictures")
+        for name, grid in grids.items():
+            with write_whole(folder / f"{name}.png") as path:
+                save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), path)
+        trainer.print(f"Pictures of samples and reconstructions are in {folder}")
+
+    on_test_batch_start = on_train_batch_start
+    on_test_end = on_train_end
+
+
+def _can_draw(model: LightningModule) -> bool:
+    return hasattr(model, "sample") and hasattr(model, "reconstruct")

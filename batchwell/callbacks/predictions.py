@@ -1,0 +1,113 @@
+"""Streaming predictions to one file, from any number of ranks."""
+
+import json
+import pickle
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import IO, Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from batchwell.batch import Ragged
+from batchwell.files import write_whole
+
+_BATCHES_A_ROUND = 64
+
+
+class PredictionWriter(Callback):
+    """Writes one JSON line an example: its `index`, its `id` if it has one, and what `predict_step` returned.
+
+    `predict_step` returns a dict of columns with one entry an example, or a single column, saved as
+    `prediction`. Lines come in the order of a single process. Ranks need no shared disk. A subclass
+    writes another format by setting `file_name` and `header` and overriding `line`.
+
+    Args:
+        path: By default `file_name` in the Trainer's `default_root_dir`.
+    """
+
+    file_name = "predictions.jsonl"
+    header = ""
+
+    def __init__(self, path: str | None = None) -> None:
+        self.path = path
+        self._spool: IO[bytes] | None = None
+        self._num_batches = 0
+
+    def line(self, row: dict[str, Any]) -> str:
+        """One example's line, without its line break."""
+        return json.dumps(row, ensure_ascii=False)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder = self._path(trainer).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        self._spool, self._num_batches = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115 (closed in later hooks)
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        assert self._spool is not None
+        keys = {name: batch[name] for name in ("index", "id") if isinstance(batch, dict) and name in batch}
+        columns = {**keys, **(outputs if isinstance(outputs, dict) else {"prediction": outputs})}
+        lists = {name: _as_list(column) for name, column in columns.items()}
+        if len({len(column) for column in lists.values()}) > 1:
+            sizes = {name: len(column) for name, column in lists.items()}
+            raise ValueError(
+                f"predict_step must return one entry an example in each column, but the sizes are {sizes}."
+            )
+        rows = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
+        pickle.dump("".join(f"{self.line(row)}\n" for row in rows), self._spool)
+        self._num_batches += 1
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._spool is not None
+        with self._spool as spool:
+            spool.seek(0)
+            texts = _merged((pickle.load(spool) for _ in range(self._num_batches)), trainer.world_size)
+            if not trainer.is_global_zero:
+                deque(texts, maxlen=0)  # every rank takes part in each round
+                return
+            with (
+                write_whole(self._path(trainer)) as path,
+                path.open("w", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                file.writelines(chain([f"{self.header}\n"] if self.header else [], texts))
+        trainer.print(f"\nPredictions are in {self._path(trainer)}")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._spool is not None:
+            self._spool.close()
+
+    def _path(self, trainer: Trainer) -> Path:
+        return Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, self.file_name)
+
+
+def _as_list(column: Any) -> list[Any]:
+    if isinstance(column, Ragged):
+        return column.to_list()
+    if isinstance(column, Tensor):
+        return column.tolist()
+    return [item.tolist() if hasattr(item, "tolist") else item for item in column]
+
+
+def _merged(own: Iterator[str], world_size: int) -> Iterator[str]:
+    """Every rank's batches in the plan's order, gathered a few at a time."""
+    if world_size == 1:
+        yield from own
+        return
+    while True:
+        gathered: list[Any] = [None] * world_size
+        dist.all_gather_object(gathered, list(islice(own, _BATCHES_A_ROUND)))
+        if not any(gathered):
+            return
+        yield from chain.from_iterable(zip_longest(*gathered, fillvalue=""))

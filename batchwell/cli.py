@@ -1,0 +1,91 @@
+"""The `batchwell` command. It imports torch only once a command needs it, so that help is instant."""
+
+import difflib
+import logging
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import NoReturn
+
+from batchwell.configs import shipped_configs
+
+__all__ = ["main"]
+
+# Each command's module in batchwell.commands, and what it does.
+COMMANDS = {
+    "fit": ("run", "Train a model, into a run folder."),
+    "validate": ("run", "Score a run on the validation split."),
+    "test": ("run", "Score a run on the test split."),
+    "predict": ("run", "Write a run's predictions."),
+    "prepare": ("prepare", "Download, index and cache the data ahead of a job."),
+    "inspect": ("inspect", "Describe the data, time its loader and draw a batch."),
+    "synthesize": ("synthesize", "Write a small synthetic TIMIT or YouTube-8M corpus."),
+}
+
+_NEEDLESS_WARNINGS = (
+    ".*does not have many workers",  # whole-batch reading is faster without them
+    "The number of training batches",
+    ".*LeafSpec.*is deprecated",  # within Lightning
+)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs a command. A mistake ends in one message and a non-zero exit status."""
+    command, *options = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help"):
+        sys.stdout.write(_help())
+        return
+    if command not in COMMANDS:
+        guesses = difflib.get_close_matches(command, COMMANDS, n=1) or COMMANDS
+        _fail(f"There is no command {command!r}. Did you mean {' or '.join(guesses)}?", status=2)
+    with _plain_messages():
+        module = import_module(f"batchwell.commands.{COMMANDS[command][0]}")
+        try:
+            module.main(command, options)
+        except (ValueError, TypeError, OSError, ImportError, pickle.UnpicklingError) as error:
+            if os.environ.get("BATCHWELL_TRACEBACK"):
+                raise
+            _fail("\n".join([str(error), *getattr(error, "__notes__", ())]))
+
+
+def _help() -> str:
+    commands = [f"  {name:<30}{summary}" for name, (_, summary) in COMMANDS.items()]
+    configs = [
+        f"  {name:<30}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}"
+        for name, path in shipped_configs().items()
+    ]
+    return "\n".join(
+        [
+            "usage: batchwell COMMAND --config NAME_OR_PATH [--data.OPTION VALUE] [--model.OPTION VALUE] ...",
+            *("", "commands:", *commands),
+            *("", "shipped configs:", *configs),
+            "",
+            "batchwell COMMAND --help lists a command's options. BATCHWELL_TRACEBACK=1 shows where an error arose.\n",
+        ]
+    )
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    sys.stderr.write(f"batchwell: error: {message}\n")
+    raise SystemExit(status)
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Shows the library's log, and hides the warnings that a user can do nothing about."""
+    log, handler = logging.getLogger("batchwell"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            for message in _NEEDLESS_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,113 @@
+"""Reading a command's configs and flags, with LightningCLI."""
+
+import argparse
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse.typing import PositiveInt
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from batchwell.cli import COMMANDS
+from batchwell.configs import shipped_configs
+
+
+class Parser(LightningArgumentParser):
+    """A parser that reports a mistake without the screens of usage."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise ValueError(message) from ex
+
+
+class BatchwellCLI(LightningCLI):
+    """Parses one command's arguments and instantiates its classes. Every command takes every config.
+
+    Args:
+        command: The command's name.
+        configs: Its config files; later ones win.
+        flags: Its other arguments.
+    """
+
+    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str]) -> None:
+        self.command = command
+        # A class is known by its short name only once it is imported. A user's own may lie in the working folder.
+        for package in ("callbacks", "datamodules", "models", "transforms"):
+            for module in pkgutil.iter_modules(import_module(f"batchwell.{package}").__path__):
+                import_module(f"batchwell.{package}.{module.name}")
+        if (folder := str(Path.cwd())) not in sys.path:
+            sys.path.append(folder)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            super().__init__(
+                LightningModule,
+                LightningDataModule,
+                args=[*(f"--config={path}" for path in configs), *flags],
+                run=False,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                save_config_callback=None,
+                seed_everything_default=0,  # a random seed would make a requeued job refuse its own checkpoint
+                auto_configure_optimizers=False,  # it needs the parameters before the data has sized them
+                parser_class=Parser,
+                parser_kwargs={"prog": f"batchwell {command}", "description": COMMANDS[command][1]},
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--checkpoint_every_n_steps",
+            type=PositiveInt,
+            default=500,
+            help="How often fit saves last.ckpt within an epoch.",
+        )
+
+
+class DataCLI(BatchwellCLI):
+    """For commands that need only the datamodule."""
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+        for unused in ("--model", "--trainer"):
+            parser.add_argument(unused, type=Any, help=argparse.SUPPRESS)
+
+    def instantiate_classes(self) -> None:
+        self.config["model"] = self.config["trainer"] = None
+        self.datamodule = self.parser.instantiate_classes(self.config)["data"]
+
+
+def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Parts the configs from the other flags, which win over them wherever they stand."""
+    parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    known, flags = parser.parse_known_args(args)
+    return [_config_path(name) for name in known.config], flags
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A config's contents, as plain values."""
+    try:
+        contents = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(contents, dict):
+        raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
+    return contents
+
+
+def _config_path(name: str) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_configs()
+    if name in shipped and not path.is_file():
+        return shipped[name]
+    if (path / "config.yaml").is_file():
+        path /= "config.yaml"
+    if not path.is_file():
+        raise FileNotFoundError(f"{name} is neither a config file nor a shipped config: {', '.join(shipped)}.")
+    read_config(path)
+    return path

@@ -1,0 +1,63 @@
+"""Metrics of latent-variable models.
+
+They add in fixed point. Unlike a sum of floats, that gives the very same total in any order, and so
+at any batch size and rank count; and it needs no float64, which some devices lack.
+"""
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+ACTIVITY_THRESHOLD = 0.01
+
+_SCALE = 2**20
+
+
+class MeanNLL(Metric):
+    """The mean negative log-likelihood, in nats an example. It is NaN if any example's is not finite."""
+
+    higher_is_better = False
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+    num_infinite: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("total", "count", "num_infinite"):
+            self.add_state(name, torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, log_likelihoods: Tensor) -> None:
+        self.total -= _fixed_point(log_likelihoods).sum()
+        self.count += len(log_likelihoods)
+        self.num_infinite += (~log_likelihoods.isfinite()).sum()
+
+    def compute(self) -> Tensor:
+        mean = torch.nan if self.num_infinite or not self.count else self.total.item() / _SCALE / self.count.item()
+        return torch.tensor(mean, device=self.device)
+
+
+class ActiveUnits(Metric):
+    """How many latent units have a posterior mean whose variance over the examples exceeds 0.01."""
+
+    full_state_update = False
+    sums: Tensor
+    count: Tensor
+
+    def __init__(self, num_units: int) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(2, num_units, dtype=torch.int64), dist_reduce_fx="sum")
+        self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, means: Tensor) -> None:
+        means = means.float()
+        self.sums += _fixed_point(torch.stack([means, means.square()])).sum(dim=1)
+        self.count += len(means)
+
+    def compute(self) -> Tensor:
+        mean, mean_square = self.sums.cpu().double() / _SCALE / self.count.item()
+        return (mean_square - mean.square() > ACTIVITY_THRESHOLD).sum().float().to(self.device)
+
+
+def _fixed_point(values: Tensor) -> Tensor:
+    return (values.float().nan_to_num(0, 0, 0) * _SCALE).round().long()
