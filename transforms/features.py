@@ -1,0 +1,164 @@
+"""Steps on frames of features. Each takes a ragged or a padded field, and leaves padding at zero."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+
+from batchwell.batch import Batch, Ragged
+from batchwell.transforms.frames import Frames, constant
+
+FRAMEWISE_FIELDS = ("frame_labels", "alignment")
+
+
+class Deltas:
+    """Appends derivatives over time, as Kaldi's ``add-deltas`` does: ``D`` values become ``(order + 1) * D``.
+
+    Args:
+        order: 1 for deltas, 2 for delta-deltas as well.
+        window: The frames on each side of a first derivative. An utterance's end frames stand in for those it lacks.
+        field: The features.
+    """
+
+    def __init__(self, order: int = 2, *, window: int = 2, field: str = "features") -> None:
+        if order < 1 or window < 1:
+            raise ValueError(f"Deltas needs an order and a window of at least 1, got {order} and {window}.")
+        self.order, self.window, self.field = order, window, field
+
+    def __call__(self, batch: Batch) -> Batch:
+        frames = _float_frames(batch, self.field)
+        owners, steps = frames.locate()
+        reach = self.order * self.window
+        around = steps[:, None] + torch.arange(-reach, reach + 1, device=steps.device)
+        neighbours = frames.gather(owners, around.minimum(frames.lengths[owners, None] - 1).clamp_(min=0))
+        derivatives = torch.einsum("ok,nk...->no...", constant(self._filters(), neighbours), neighbours)
+        return frames.replace(derivatives.flatten(1))
+
+    def _filters(self) -> torch.Tensor:
+        slope = np.arange(-self.window, self.window + 1)
+        filters = [np.eye(2 * self.order * self.window + 1)[self.order * self.window]]
+        for _ in range(self.order):
+            filters.append(np.convolve(filters[-1], slope / (slope @ slope), mode="same"))
+        return torch.from_numpy(np.stack(filters))
+
+
+class Normalize:
+    """Subtracts a mean and divides by a deviation, along the last axis.
+
+    Args:
+        mean: One value, or one for each feature.
+        std: The same; all above zero.
+        field: The features.
+    """
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float], *, field: str = "features") -> None:
+        self.mean, self.std = (np.asarray(values, dtype=np.float64).ravel().tolist() for values in (mean, std))
+        self.field = field
+        if not np.isfinite(self.mean + self.std).all() or min(self.std, default=0) <= 0:
+            raise ValueError("Normalize needs finite values, and every std above 0. Use 1 for a constant feature.")
+
+    def __call__(self, batch: Batch) -> Batch:
+        frames = _float_frames(batch, self.field)
+        values = frames.values
+        if not {len(self.mean), len(self.std)} <= {1, values.shape[-1]}:
+            raise ValueError(
+                f"Normalize has {len(self.mean)} means and {len(self.std)} deviations, "
+                f"but {self.field!r} is {values.shape[-1]} wide."
+            )
+        return frames.replace((values - constant(self.mean, values)).div_(constant(self.std, values)))
+
+
+class WindowFeatures:
+    """Puts each frame beside its ``size // 2`` neighbours on each side, so an even size acts as the next odd one.
+
+    Args:
+        size: The number of frames in the window.
+        order: ``time`` runs from past to future. ``center_first`` is the Fuel transformer's t, t-1 ... t-k, t+1 ... t+k.
+        wrap: Whether the missing future comes from the utterance's start, as in the Fuel transformer, or is zero.
+        field: The features.
+    """
+
+    def __init__(
+        self, size: int, *, order: Literal["time", "center_first"] = "time", wrap: bool = False, field: str = "features"
+    ) -> None:
+        if size < 1 or order not in ("time", "center_first"):
+            raise ValueError(f"Expected a size from 1 and the order 'time' or 'center_first', got {size}, {order!r}.")
+        self.size, self.order, self.wrap, self.field = size, order, wrap, field
+
+    def __call__(self, batch: Batch) -> Batch:
+        frames = Frames(batch, self.field)
+        owners, steps = frames.locate()
+        ahead = range(1, self.size // 2 + 1)
+        past = [0, *(-shift for shift in ahead)]
+        around = steps[:, None] + constant([*(past[::-1] if self.order == "time" else past), *ahead], steps)
+        lengths = frames.lengths[owners, None].clamp(min=1)
+        missing = around < 0 if self.wrap else (around < 0) | (around >= lengths)
+        windows = frames.gather(owners, around % lengths)
+        windows.masked_fill_(missing.view(*missing.shape, *[1] * (windows.ndim - 2)), 0)
+        return frames.replace(windows.flatten(1))
+
+
+class Subsample:
+    """Keeps frames 0, ``step``, ``2 * step`` ... of each utterance, with their lengths, masks and frame labels.
+
+    Args:
+        step: The distance between the frames kept.
+        field: The features.
+        along: Other fields with one entry a frame, which are thinned too where the batch has them.
+    """
+
+    def __init__(self, step: int, *, field: str = "features", along: Sequence[str] = FRAMEWISE_FIELDS) -> None:
+        if step < 1:
+            raise ValueError(f"Subsample needs a step of at least 1, got {step}.")
+        self.step, self.field, self.along = step, field, list(along)
+
+    def __call__(self, batch: Batch) -> Batch:
+        thinned = dict(batch)
+        for name in [self.field, *(name for name in self.along if name in batch)]:
+            frames = Frames(batch, name)
+            lengths = (frames.lengths + self.step - 1) // self.step
+            if isinstance(batch[name], Ragged):
+                thinned[name] = Ragged.from_lengths(frames.values[frames.locate()[1] % self.step == 0], lengths)
+                continue
+            for padded in {name, f"{name}_mask"} & batch.keys():
+                thinned[padded] = batch[padded][:, :: self.step].contiguous()
+            if f"{name}_lengths" in batch:
+                thinned[f"{name}_lengths"] = lengths
+        return thinned
+
+
+class ConvReshape:
+    """Splits each frame into three channels, for features, deltas and delta-deltas: ``[3F]`` becomes ``[3, F]``.
+
+    Args:
+        quaternion: Whether to add a fourth channel of zeros.
+        zero_channel: Where that goes. The Fuel transformer puts it last; first makes it a quaternion's real part.
+        field: The features.
+    """
+
+    def __init__(
+        self, quaternion: bool = False, *, zero_channel: Literal["first", "last"] = "last", field: str = "features"
+    ) -> None:
+        if zero_channel not in ("first", "last"):
+            raise ValueError(f"zero_channel must be 'first' or 'last', got {zero_channel!r}.")
+        self.quaternion, self.zero_channel, self.field = quaternion, zero_channel, field
+
+    def __call__(self, batch: Batch) -> Batch:
+        frames = Frames(batch, self.field)
+        if frames.values.ndim != 2 or frames.values.shape[1] % 3:
+            raise ValueError(
+                f"ConvReshape needs frames whose width divides by 3, but those of {self.field!r} have shape "
+                f"{list(frames.values.shape[1:])}. Use features with deltas and delta-deltas."
+            )
+        channels = frames.values.unflatten(1, (3, -1))
+        if self.quaternion:
+            channels = torch.nn.functional.pad(channels, (0, 0, 1, 0) if self.zero_channel == "first" else (0, 0, 0, 1))
+        return frames.replace(channels)
+
+
+def _float_frames(batch: Batch, field: str) -> Frames:
+    frames = Frames(batch, field)
+    if not frames.values.is_floating_point():
+        raise TypeError(f"Expected floating-point features in {field!r}, got {frames.values.dtype}. Cast them first.")
+    return frames
