@@ -1,6 +1,6 @@
 """Alignments of frames with labels, and the frame labels that follow from them.
 
-An ``alignment`` is one-hot: float32 ``[B, T, L]``, 1 where frame t belongs to the label at position l. A frame with no
+An `alignment` is one-hot: float32 `[B, T, L]`, 1 where frame t belongs to the label at position l. A frame with no
 label has a row of zeros. A ragged batch may hold the compact form instead: each frame's position, or -100.
 """
 
@@ -16,7 +16,7 @@ from batchwell.transforms.pad import IGNORED_LABEL
 
 
 class PadAlignment:
-    """Turns ``alignment`` into the one-hot ``[B, T, L]``, from positions or from a list of ``[frames, labels]`` matrices.
+    """Turns `alignment` into the one-hot `[B, T, L]`, from positions or `[frames, labels]` matrices.
 
     Args:
         field: The alignment.
@@ -48,13 +48,13 @@ class PadAlignment:
 
 
 class UniformAlignment:
-    """Adds a one-hot ``alignment`` that shares each utterance's frames evenly among its labels, as for a flat start.
+    """Adds a one-hot `alignment` that shares each utterance's frames evenly among its labels, as for a flat start.
 
-    ``frame_labels``, where the batch has them, are made anew to match.
+    `frame_labels`, where the batch has them, are made anew to match.
 
     Args:
-        remainder: ``spread`` gives frame t the position ``t * L // T``. ``unlabelled`` gives every label ``T // L``
-            frames and the last ``T % L`` frames none, as the Fuel transformer does.
+        remainder: `spread` gives frame t the position `t * L // T`. `unlabelled` gives every label `T // L`
+            frames and the last `T % L` frames none, as the Fuel transformer does.
         features: The field that gives the number of frames.
         labels: The labels.
     """
@@ -85,10 +85,10 @@ class UniformAlignment:
 
 
 class FrameLabels:
-    """Adds ``frame_labels`` from ``alignment``, ragged or padded as the features are. A frame with no label gets -100.
+    """Adds `frame_labels` from `alignment`, ragged or padded as the features are. A frame with no label gets -100.
 
     Args:
-        first_frame: ``aligned`` treats frame 0 like any other. ``second_label`` gives it the label at position 1,
+        first_frame: `aligned` treats frame 0 like any other. `second_label` gives it the label at position 1,
             the one after a start symbol, as the Fuel transformer does.
         features: The field that gives the number of frames.
         labels: The labels.
@@ -121,5 +121,5 @@ class FrameLabels:
 
 
 def one_hot(positions: Tensor, width: int) -> Tensor:
-    """A float32 ``[..., width]`` that is 1 at each position. Negative positions give zeros."""
+    """A float32 `[..., width]` that is 1 at each position. Negative positions give zeros."""
     return (positions[..., None] == torch.arange(width, device=positions.device)).float()

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchwell.batch import Batch, Ragged, length_mask
+from batchwell.batch import Batch, Ragged
+from batchwell.offsets import length_mask
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, one_hot
 from batchwell.transforms.frames import Frames
 from batchwell.transforms.pad import IGNORED_LABEL
@@ -13,10 +14,10 @@ from batchwell.transforms.pad import IGNORED_LABEL
 class AddBoundaries:
     """Numbers the labels as the Fuel pipelines do: a start symbol 0, the phones from 1, an end symbol last.
 
-    ``alignment`` and ``frame_labels`` follow: unlabelled frames at either end go to the start and end symbols.
+    `alignment` and `frame_labels` follow: unlabelled frames at either end go to the start and end symbols.
 
     Args:
-        num_phones: The size of the phone set. The end symbol is ``num_phones + 1``.
+        num_phones: The size of the phone set. The end symbol is `num_phones + 1`.
         features: The field that gives the number of frames, if there is an alignment.
         labels: The labels.
     """
@@ -26,7 +27,9 @@ class AddBoundaries:
 
     def __call__(self, batch: Batch) -> Batch:
         lengths = Frames(batch, self.labels).lengths
-        labels = pad(Frames(batch, self.labels).padded() + 1, (1, 1)).scatter(1, lengths[:, None] + 1, self.num_phones + 1)
+        labels = pad(Frames(batch, self.labels).padded() + 1, (1, 1)).scatter(
+            1, lengths[:, None] + 1, self.num_phones + 1
+        )
         bounded = _with_labels(batch, self.labels, labels, lengths + 2)
         if "alignment" not in batch:
             return _renumber_frames(bounded, 1, self.num_phones + 1)
@@ -40,7 +43,7 @@ class AddBoundaries:
 
 
 class StripBoundaries:
-    """Undoes ``AddBoundaries``: drops each sequence's first and last label, and counts the phones from 0.
+    """Undoes `AddBoundaries`: drops each sequence's first and last label, and counts the phones from 0.
 
     Args:
         num_phones: The size of the phone set, without the start and end symbols.
@@ -52,7 +55,11 @@ class StripBoundaries:
 
     def __call__(self, batch: Batch) -> Batch:
         lengths, labels = Frames(batch, self.labels).lengths, Frames(batch, self.labels).padded()
-        if (lengths < 2).any() or labels[:, 0].any() or (labels.gather(1, lengths[:, None] - 1) <= self.num_phones).any():
+        if (
+            (lengths < 2).any()
+            or labels[:, 0].any()
+            or (labels.gather(1, lengths[:, None] - 1) <= self.num_phones).any()
+        ):
             raise ValueError(f"Expected each of {self.labels!r} to start with 0 and end with {self.num_phones + 1}.")
         stripped = _with_labels(batch, self.labels, labels[:, 1:-1] - 1, lengths - 2)
         if "alignment" in batch:

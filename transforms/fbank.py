@@ -17,9 +17,9 @@ CPU_BLOCK_FRAMES = 512
 
 
 class Fbank:
-    """Replaces ragged audio by ragged ``features``: the raw log energy, then log mel bins from low to high.
+    """Replaces ragged audio by ragged `features`: the raw log energy, then log mel bins from low to high.
 
-    The values are those of Kaldi's ``compute-fbank-feats`` without dither. Only whole frames are kept.
+    The values are those of Kaldi's `compute-fbank-feats` without dither. Only whole frames are kept.
 
     Args:
         num_bins: The number of mel bins, which reach from 20 Hz to half the sample rate.
@@ -62,7 +62,7 @@ class Fbank:
         return {**{name: value for name, value in batch.items() if name != self.field}, "features": features}
 
     def compute(self, samples: Tensor) -> Tensor:
-        """The features of one recording, float32 ``[T, energy + num_bins]``."""
+        """The features of one recording, float32 `[T, energy + num_bins]`."""
         if samples.dtype != torch.int16 and not samples.is_floating_point():
             raise TypeError(f"Fbank takes floats in [-1, 1] or int16 samples, got {samples.dtype}.")
         scale = INT16_SCALE if samples.is_floating_point() else 1.0

@@ -13,7 +13,7 @@ FRAMEWISE_FIELDS = ("frame_labels", "alignment")
 
 
 class Deltas:
-    """Appends derivatives over time, as Kaldi's ``add-deltas`` does: ``D`` values become ``(order + 1) * D``.
+    """Appends derivatives over time, as Kaldi's `add-deltas` does: `D` values become `(order + 1) * D`.
 
     Args:
         order: 1 for deltas, 2 for delta-deltas as well.
@@ -70,11 +70,11 @@ class Normalize:
 
 
 class WindowFeatures:
-    """Puts each frame beside its ``size // 2`` neighbours on each side, so an even size acts as the next odd one.
+    """Puts each frame beside its `size // 2` neighbours on each side, so an even size acts as the next odd one.
 
     Args:
         size: The number of frames in the window.
-        order: ``time`` runs from past to future. ``center_first`` is the Fuel transformer's t, t-1 ... t-k, t+1 ... t+k.
+        order: `time` runs from past to future. `center_first` is Fuel's order: t, t-1 ... t-k, t+1 ... t+k.
         wrap: Whether the missing future comes from the utterance's start, as in the Fuel transformer, or is zero.
         field: The features.
     """
@@ -100,7 +100,7 @@ class WindowFeatures:
 
 
 class Subsample:
-    """Keeps frames 0, ``step``, ``2 * step`` ... of each utterance, with their lengths, masks and frame labels.
+    """Keeps frames 0, `step`, `2 * step` ... of each utterance, with their lengths, masks and frame labels.
 
     Args:
         step: The distance between the frames kept.
@@ -129,7 +129,7 @@ class Subsample:
 
 
 class ConvReshape:
-    """Splits each frame into three channels, for features, deltas and delta-deltas: ``[3F]`` becomes ``[3, F]``.
+    """Splits each frame into three channels, for features, deltas and delta-deltas: `[3F]` becomes `[3, F]`.
 
     Args:
         quaternion: Whether to add a fourth channel of zeros.

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, length_mask, locate_rows
+from batchwell.batch import Batch, Ragged
+from batchwell.offsets import length_mask, locate_rows, move
 
 
 def get_field(batch: Batch, name: str) -> Any:
@@ -18,12 +19,12 @@ def get_field(batch: Batch, name: str) -> Any:
 class Frames:
     """The frames of one field as rows, padding included.
 
-    A padded field, which never waits for the device, is ``[B, T, ...]``, beside its ``_lengths`` or ``_mask``. With
+    A padded field, which never waits for the device, is `[B, T, ...]`, beside its `_lengths` or `_mask`. With
     neither, all its frames are real.
 
     Attributes:
-        values: The frames, ``[N, ...]``.
-        lengths: Each utterance's number of real frames, ``[B]``.
+        values: The frames, `[N, ...]`.
+        lengths: Each utterance's number of real frames, `[B]`.
     """
 
     def __init__(self, batch: Batch, name: str) -> None:
@@ -41,12 +42,12 @@ class Frames:
         return locate_rows(self._offsets, len(self.values))
 
     def gather(self, owners: Tensor, steps: Tensor) -> Tensor:
-        """Returns ``[N, K, ...]``: for each of N utterance numbers, the frames at K steps of that utterance."""
+        """Returns `[N, K, ...]`: for each of N utterance numbers, the frames at K steps of that utterance."""
         rows = self._offsets[owners, None] + steps
         return self.values.index_select(0, rows.view(-1)).view(*rows.shape, *self.values.shape[1:])
 
     def replace(self, values: Tensor, fill: float = 0) -> Batch:
-        """A copy of the batch in which the field holds these rows, and ``fill`` at its padding."""
+        """A copy of the batch in which the field holds these rows, and `fill` at its padding."""
         return {**self._batch, self._name: self.arrange(values, fill)}
 
     def arrange(self, values: Tensor, fill: float = 0) -> Ragged | Tensor:
@@ -62,7 +63,7 @@ class Frames:
         return self._field.longest()[0] if isinstance(self._field, Ragged) else int(self._field.shape[1])
 
     def padded(self, fill: float = 0) -> Tensor:
-        """The field as ``[B, T, ...]``, with ``fill`` at its padding."""
+        """The field as `[B, T, ...]`, with `fill` at its padding."""
         field = self.arrange(self.values, fill)
         return field.to_padded(fill)[0] if isinstance(field, Ragged) else field
 
@@ -81,5 +82,5 @@ class Frames:
 
 
 def constant(values: Any, like: Tensor) -> Tensor:
-    """Puts a small table beside ``like``, in its dtype, without waiting for the device."""
-    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+    """Puts a small table beside `like`, in its dtype, without waiting for the device."""
+    return move(torch.as_tensor(values, dtype=like.dtype), like.device)

@@ -38,7 +38,7 @@ class Reshape:
 
     Args:
         field: The flat examples.
-        shapes: The field with one shape an example, by default ``<field>_shapes``. A shape may hold one -1.
+        shapes: The field with one shape an example, by default `<field>_shapes`. A shape may hold one -1.
     """
 
     def __init__(self, field: str = "features", shapes: str | None = None) -> None:
@@ -85,7 +85,7 @@ class Transpose:
 
 
 class InputsAndTargets:
-    """Turns a batch into the pair ``(inputs, targets)`` of Keras-style loops. It must be the last step.
+    """Turns a batch into the pair `(inputs, targets)` of Keras-style loops. It must be the last step.
 
     Args:
         inputs: The fields in the list of inputs; by default all but the targets, in the batch's order.

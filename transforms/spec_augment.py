@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch
+from batchwell.offsets import move
+from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.frames import Frames
-from batchwell.transforms.noise import Noise, RandomTransform
+from batchwell.transforms.noise import Noise
 
 
 class SpecAugment(RandomTransform):
@@ -34,7 +36,11 @@ class SpecAugment(RandomTransform):
         num_bins: int = 41,
         field: str = "features",
     ) -> None:
-        if min(num_bands, max_bins, num_spans, max_frames) < 0 or not 0 <= max_share <= 1 or num_bins < max(max_bins, 1):
+        if (
+            min(num_bands, max_bins, num_spans, max_frames) < 0
+            or not 0 <= max_share <= 1
+            or num_bins < max(max_bins, 1)
+        ):
             raise ValueError("SpecAugment needs sizes from 0, max_share from 0 to 1, and max_bins at most num_bins.")
         self.num_bands, self.max_bins, self.num_bins = num_bands, max_bins, num_bins
         self.num_spans, self.max_frames, self.max_share = num_spans, max_frames, max_share
@@ -48,7 +54,7 @@ class SpecAugment(RandomTransform):
                 f"SpecAugment has num_bins={self.num_bins}, which does not divide the frames of {self.field!r}, of "
                 f"shape {list(values.shape[1:])}. Set it to the width of a frame without its deltas."
             )
-        draws = noise.uniform(2 * (self.num_bands + self.num_spans)).to(values.device, non_blocking=values.is_cuda)
+        draws = move(noise.uniform(2 * (self.num_bands + self.num_spans)), values.device)
         band_draws, span_draws = draws.split([2 * self.num_bands, 2 * self.num_spans], dim=1)
         owners, steps = frames.locate()
 

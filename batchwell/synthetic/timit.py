@@ -32,13 +32,13 @@ def write_timit(
     seconds: float = 3.0,
     seed: int = 0,
 ) -> Path:
-    """Writes a small, learnable corpus of SPHERE and ``.PHN`` files, marked as synthetic, and returns its folder.
+    """Writes a small, learnable corpus of SPHERE and `.PHN` files, marked as synthetic, and returns its folder.
 
     Each phone is a buzz or a hiss with formants of its own, and each speaker has a pitch and a vocal tract length.
     Held-out speakers take their names from the standard lists, so the default split works.
 
     Args:
-        folder: Where ``TRAIN`` and ``TEST`` go. An earlier synthetic corpus there is replaced.
+        folder: Where `TRAIN` and `TEST` go. An earlier synthetic corpus there is replaced.
         train_speakers: The number of training speakers; TIMIT has 462.
         val_speakers: The number of development speakers, up to 50.
         test_speakers: The number of core test speakers, up to 24.
@@ -89,7 +89,9 @@ def _spectra(tract: float) -> NDArray[np.float64]:
     spectra = []
     for phone in PHONES:
         sound = fold(phone, 39) or phone
-        low, high = ([1500, 3000, 5000], [3000, 5000, 7500]) if sound in _UNVOICED else ([250, 900, 2400], [900, 2400, 4200])
+        low, high = (
+            ([1500, 3000, 5000], [3000, 5000, 7500]) if sound in _UNVOICED else ([250, 900, 2400], [900, 2400, 4200])
+        )
         formants = np.random.default_rng(list(sound.encode())).uniform(low, high)
         formants *= np.random.default_rng(list(phone.encode())).uniform(0.96, 1.04, 3)
         peaks = np.exp(-0.5 * ((hertz[:, None] - formants) / (50 + formants / 25)) ** 2) @ [1.0, 0.6, 0.3]

@@ -20,8 +20,12 @@ _SPHERE_HEADER_BYTES = 1024
 _UNKNOWN_RIFF_SIZE = 0x7FFF_0000
 
 
+class IncompleteCorpusError(ValueError):
+    """A split is there but lacks a file. Unlike a split that is absent, it is never passed over."""
+
+
 def read_audio(
-    path: Path, sample_rate: int, *, offset: float = 0.0, duration: float | None = None
+    path: Path, sample_rate: int, *, offset: float = 0.0, duration: float | None = None, exact_rate: bool = False
 ) -> NDArray[np.float32]:
     """Returns a recording as mono samples in [-1, 1]. Channels are averaged, and other rates are resampled.
 
@@ -30,6 +34,7 @@ def read_audio(
         sample_rate: The rate wanted, in Hz.
         offset: The seconds to skip.
         duration: The seconds to read, by default all the rest.
+        exact_rate: Whether to refuse another rate, as when labels count samples.
     """
     import soundfile
 
@@ -48,6 +53,8 @@ def read_audio(
             raise ValueError(
                 f"{path} is damaged or is not audio ({error.error_string}). Expected WAV, FLAC or NIST SPHERE."
             ) from None
+    if exact_rate and rate != sample_rate:
+        raise ValueError(f"{path} has {rate:,} Hz, but its labels count samples at {sample_rate:,} Hz. Resample it.")
     if not np.isfinite(samples).all():
         raise ValueError(f"{path} holds samples that are NaN or infinite. Export the recording again.")
     return resample(samples, rate, sample_rate)

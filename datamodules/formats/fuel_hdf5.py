@@ -1,4 +1,4 @@
-"""Reads speech features from HDF5, in Fuel's ``H5PYDataset`` layout or in PyTables groups. It unpickles nothing."""
+"""Reads speech features from HDF5, in Fuel's `H5PYDataset` layout or in PyTables groups. It unpickles nothing."""
 
 import pickletools
 from collections.abc import Iterator
@@ -9,20 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.extras import import_extra
+
 _STRING_OPCODES = {"STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE"}
 _LIST_OPCODES = {"PROTO", "FRAME", "MARK", "LIST", "EMPTY_LIST", "TUPLE", "APPEND", "APPENDS", "STOP"}
 _MEMO_OPCODES = {"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}
 
 
 class FuelHeader(NamedTuple):
-    """What a file says about itself: its symbols, with any start and end symbols, and the size of each split."""
+    """What a file says about itself: its symbols, the size of each split, and any means and deviations."""
 
     symbols: list[str]
     sizes: dict[str, int]
+    statistics: dict[str, list[float]] | None
 
 
 class FuelUtterance(NamedTuple):
-    """Features ``[T, D]``, labels ``[L]`` as stored and, if the file has alignments, each frame's label position."""
+    """Features `[T, D]`, labels `[L]` as stored and, if the file has alignments, each frame's label position."""
 
     features: NDArray[np.float32]
     labels: NDArray[np.int64]
@@ -35,11 +38,18 @@ def read_header(path: Path) -> FuelHeader:
         if "phones_list" not in file.attrs:
             raise ValueError("it has no root attribute phones_list, which names the labels")
         stored = file.attrs["phones_list"]
-        names = _pickled_strings(bytes(stored)) if isinstance(stored, bytes | np.void) else stored
+        stored = stored.tobytes() if isinstance(stored, np.void) else stored
+        names = _pickled_strings(stored) if isinstance(stored, bytes) else stored
         symbols = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
         if not symbols or len(set(symbols)) != len(symbols):
             raise ValueError(f"phones_list must name each label once, got {symbols}")
-        return FuelHeader(symbols, {split: len(sources["features"][1]) for split, sources in _splits(file).items()})
+        sizes = {split: len(sources["features"][1]) for split, sources in _splits(file).items()}
+        if not {"means", "stds"} <= file.attrs.keys():
+            return FuelHeader(symbols, sizes, None)
+        mean, std = (np.asarray(file.attrs[name], np.float32).ravel() for name in ("means", "stds"))
+        if mean.shape != std.shape or not np.isfinite([mean, std]).all() or (std < 0).any():
+            raise ValueError("means and stds must be finite and of one size, and no deviation below 0")
+        return FuelHeader(symbols, sizes, {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()})
 
 
 def read_utterances(path: Path, split: str) -> Iterator[FuelUtterance]:
@@ -68,10 +78,7 @@ def read_utterances(path: Path, split: str) -> Iterator[FuelUtterance]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError:
-        raise ImportError("Reading HDF5 needs h5py: pip install 'batchwell[hdf5]'") from None
+    h5py = import_extra("h5py", "hdf5")
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Set file to a Fuel or PyTables HDF5 file.")
     try:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from batchwell.datamodules.formats.audio import IncompleteCorpusError
+
 SYNTHETIC_MARKER = "SYNTHETIC_TIMIT.txt"
 MAX_DEPTH = 10  # the deepest copy known has speakers at data/lisa/data/timit/raw/TIMIT/TRAIN/DR1/FCJF0
 _AUDIO_ENDINGS = ("wav", "sph", "wav.wav", "flac", "nist", "riff")  # by preference, where an utterance has several
@@ -26,8 +28,20 @@ class TimitFiles(NamedTuple):
 
     @property
     def id(self) -> str:
-        """Speaker and sentence, such as ``fvmh0_si836``, since sentences repeat among speakers."""
+        """Speaker and sentence, such as `fvmh0_si836`, since sentences repeat among speakers."""
         return f"{self.speaker}_{self.sentence}"
+
+    def both(self) -> tuple[Path, Path]:
+        """The label file and the audio file, or an error that says which is missing."""
+        if self.labels is None:
+            raise IncompleteCorpusError(
+                f"{self.audio} has no .PHN file beside it. Copy that again, or remove the audio."
+            )
+        if self.audio is None:
+            raise IncompleteCorpusError(
+                f"{self.labels} has no audio file beside it. Copy that again, or remove the labels."
+            )
+        return self.labels, self.audio
 
 
 def find_utterances(root: Path) -> list[TimitFiles]:
@@ -51,7 +65,7 @@ def find_utterances(root: Path) -> list[TimitFiles]:
 
 
 def is_synthetic(audio: Path) -> bool:
-    """Whether a file belongs to a corpus that ``write_timit`` made."""
+    """Whether a file belongs to a corpus that `write_timit` made."""
     return any((folder / SYNTHETIC_MARKER).exists() for folder in audio.parents[:4])
 
 

@@ -1,0 +1,115 @@
+"""The cached form of a split of speech: all frames end to end in one mapped array, beside their labels."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.datamodules.storage.cache import MappedArray, digest
+
+VERSION = 1
+UNALIGNED = -1
+_BLOCK_FRAMES = 4096
+_LEAST_STD = 1e-5  # a feature that varies less is constant, and is left unscaled
+
+Statistics = dict[str, list[float]]  # the `mean` and `std` of each feature
+
+
+class Utterance(NamedTuple):
+    """What is cached of one utterance.
+
+    Attributes:
+        id: Its name.
+        features: float32 `[T, D]`.
+        symbols: Its labels.
+        positions: For each frame, the number of its label in `symbols` or `UNALIGNED`; None without an alignment.
+    """
+
+    id: str
+    features: NDArray[np.float32]
+    symbols: list[str]
+    positions: NDArray[np.int64] | None = None
+
+
+def write_utterances(
+    folder: Path, utterances: Iterable[Utterance], normalize_by: Statistics | Literal["own"] | None
+) -> None:
+    """Streams utterances into a folder. Features may be stored normalised, which spares every epoch that pass."""
+    ids: list[str] = []
+    frame_counts, label_counts, labels, positions = [], [], [], []
+    numbers: dict[str, int] = {}
+    sums = squares = np.zeros(1)
+    with (folder / "features.npy").open("w+b") as file:
+        for name, features, symbols, alignment in utterances:
+            if not ids:
+                _write_header(file, 0, features.shape[1])
+            file.write(np.ascontiguousarray(features, "<f4").data)
+            precise = features.astype(np.float64)
+            sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
+            ids.append(name)
+            frame_counts.append(len(features))
+            label_counts.append(len(symbols))
+            labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]
+            if alignment is not None:
+                positions.append(alignment.astype(np.int32))
+        total = sum(frame_counts)
+        std = np.sqrt(np.maximum(squares / total - (sums / total) ** 2, 0))
+        own = {"mean": sums / total, "std": np.where(std < _LEAST_STD, 1, std)}
+        statistics = {name: values.astype(np.float32).tolist() for name, values in own.items()}
+        applied = statistics if normalize_by == "own" else normalize_by
+        _write_header(file, total, len(sums))
+        if applied is not None:
+            _normalize(file, applied, len(sums))
+    counts = {"frame_counts": frame_counts, "label_counts": label_counts, "labels": labels}
+    for name, values in counts.items():
+        np.save(folder / f"{name}.npy", np.array(values, np.int64))
+    if positions:
+        np.save(folder / "positions.npy", np.concatenate(positions))
+    facts = {"ids": ids, "symbols": list(numbers), "statistics": statistics, "applied": applied}
+    (folder / "utterances.json").write_text(json.dumps(facts), encoding="utf-8")
+
+
+class StoredUtterances:
+    """Opens what `write_utterances` wrote.
+
+    Attributes:
+        ids: The name of each utterance.
+        features: All frames, `[N, D]`.
+        frame_counts: The number of frames of each utterance.
+        symbols: The symbols that occur.
+        labels: All labels end to end, as numbers in `symbols`.
+        label_counts: The number of labels of each utterance.
+        positions: For each frame, the position of its label within its utterance, if there are alignments.
+        statistics: Those of the features as they were given.
+        applied: The statistics that the stored features have been normalised by, if any.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        facts = json.loads((folder / "utterances.json").read_bytes())
+        self.ids: list[str] = facts["ids"]
+        self.symbols: list[str] = facts["symbols"]
+        self.statistics: Statistics = facts["statistics"]
+        self.applied: Statistics | None = facts["applied"]
+        self.features = MappedArray(folder / "features.npy")
+        self.positions = MappedArray(folder / "positions.npy") if (folder / "positions.npy").exists() else None
+        self.frame_counts, self.label_counts, self.labels = (
+            np.load(folder / f"{name}.npy") for name in ("frame_counts", "label_counts", "labels")
+        )
+        self.fingerprint = digest(json.dumps([self.ids, self.symbols]).encode(), self.frame_counts, self.labels)
+
+
+def _write_header(file: IO[bytes], num_frames: int, width: int) -> None:
+    # NumPy leaves room in a header for the first axis to grow, so the second one fits over the first.
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (num_frames, width)})
+
+
+def _normalize(file: IO[bytes], statistics: Statistics, width: int) -> None:
+    # Not through a writable mapping, which on a full disk ends the process instead of raising.
+    mean, std = np.array(statistics["mean"], "<f4"), np.array(statistics["std"], "<f4")
+    while block := file.read(_BLOCK_FRAMES * width * 4):
+        file.seek(-len(block), 1)
+        file.write(((np.frombuffer(block, "<f4").reshape(-1, width) - mean) / std).data)

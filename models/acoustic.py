@@ -1,0 +1,154 @@
+"""What the speech models share: an encoder, a label score for each frame, and the phone error rate."""
+
+import math
+from abc import abstractmethod
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from batchwell.batch import Batch, Ragged
+from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
+from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
+
+
+class AcousticModel(ReferenceModel):
+    """Scores the labels of each frame of `features`, padded or ragged.
+
+    Args:
+        encoder: A bidirectional LSTM, or convolutions on the layout that `ConvReshape` gives.
+        hidden_size: The width of each LSTM direction, or of the dense layers after the convolutions.
+        num_layers: The number of LSTM layers or of convolutions.
+        channels: The feature maps of each convolution.
+        dropout: The dropout between layers.
+        learning_rate: AdamW's learning rate.
+        weight_decay: AdamW's weight decay.
+        schedule: Whether the rate stays, or falls along a cosine over the Trainer's `max_epochs`.
+        scoring: The convention of the phone error rate: Kaldi's, SpeechBrain's or that of the quaternion CNN's code.
+        spec: A datamodule's `spec`, to build the layers now; by default they are built from the Trainer's data.
+    """
+
+    num_blanks = 0  # the outputs that follow the phones
+
+    def __init__(
+        self,
+        *,
+        encoder: Literal["lstm", "conv"] = "lstm",
+        hidden_size: int = 250,
+        num_layers: int = 3,
+        channels: int = 128,
+        dropout: float = 0.2,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.01,
+        schedule: Literal["constant", "cosine"] = "constant",
+        scoring: Scoring = "kaldi",
+        spec: Spec | None = None,
+    ) -> None:
+        super().__init__()
+        if encoder not in ("lstm", "conv") or schedule not in ("constant", "cosine"):
+            raise ValueError(f"Expected encoder lstm or conv, and schedule constant or cosine: {encoder}, {schedule}.")
+        if min(hidden_size, num_layers, channels) < 1:
+            raise ValueError(
+                f"hidden_size, num_layers and channels must be at least 1, not {hidden_size}, {num_layers}, {channels}."
+            )
+        self.save_hyperparameters(ignore="spec")
+        self.use_spec(spec)
+
+    @abstractmethod
+    def losses(self, logits: Ragged, batch: Batch) -> Tensor:
+        """The terms whose mean is the loss."""
+
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        shape = self.field(spec, "features")["shape"]
+        self.field(spec, "phonemes")
+        if "phones" not in spec:
+            raise ValueError(f"{type(self).__name__} needs the symbols of a speech datamodule, as spec['phones'].")
+        return {"frames of shape": shape[1:], "phones": spec["phones"], "scored phones": spec.get("scored_as")}
+
+    def build(self, spec: Spec) -> None:
+        options, shape = self.hparams, self.needs(spec)["frames of shape"]
+        if not shape or not all(isinstance(size, int) for size in shape):
+            raise ValueError(f"{type(self).__name__} needs features [B, T, ...], batch first. Remove any Transpose.")
+        if options["scoring"] == "qcnn" and spec.get("phone_set") in (48, 39):
+            raise ValueError("scoring='qcnn' counts q, which folding drops. Train on data with phone_set=61.")
+        sizes = (shape, options["hidden_size"], options["num_layers"])
+        self.encoder = (
+            ConvSpeechEncoder(*sizes, options["channels"], options["dropout"])
+            if options["encoder"] == "conv"
+            else LSTMSpeechEncoder(*sizes, options["dropout"])
+        )
+        self.phones: list[str] = spec["phones"]
+        self.output = nn.Linear(self.encoder.output_size, len(self.phones) + self.num_blanks)
+        self.error_rate = PhoneErrorRate(self.phones, spec.get("scored_as"), options["scoring"])
+        self.mean_loss = MeanMetric()
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        scored = {symbol for symbol in self.error_rate.scored_as if symbol}
+        return {"scoring": self.hparams["scoring"], "scored_phones": len(scored), "decoding": "best path"}
+
+    def forward(self, batch: Batch) -> Ragged:
+        """The logits of each real frame, `[N, classes]`."""
+        self.require_spec()
+        encoded: Ragged = self.encoder(ragged_field(batch, "features"))
+        return encoded.map(self.output)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The training loss of a batch."""
+        losses = self.losses(self(batch), batch)
+        return losses.sum() / max(len(losses), 1)
+
+    def decode(self, logits: Ragged) -> list[list[int]]:
+        """The best label of each frame, with runs merged and blanks removed."""
+        paths = logits.map(lambda values: values.argmax(1)).to("cpu").to_list()
+        return [[label for label in path.unique_consecutive().tolist() if label < len(self.phones)] for path in paths]
+
+    def spell(self, sequences: list[list[int]]) -> list[list[str]]:
+        """The symbols of each sequence of labels."""
+        return [[self.phones[label] for label in labels] for labels in sequences]
+
+    def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
+        """Adds a batch to the scores of `val` or `test`."""
+        references = [labels.tolist() for labels in ragged_field(batch, "phonemes").to("cpu").to_list()]
+        self.error_rate.update(self.decode(logits), references)
+        self.mean_loss.update(self.losses(logits, batch))
+        self.log(f"{stage}/per", self.error_rate, prog_bar=True, batch_size=logits.batch_size)
+        self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = self.loss(batch)
+        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        return loss
+
+    def validation_step(self, batch: Batch) -> None:
+        self.score(self(batch), batch, "val")
+
+    def test_step(self, batch: Batch) -> None:
+        self.score(self(batch), batch, "test")
+
+    def predict_step(self, batch: Batch) -> dict[str, Any]:
+        return {"phones": self.spell(self.decode(self(batch)))}
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        options = self.hparams
+        optimizer = torch.optim.AdamW(self.parameters(), options["learning_rate"], weight_decay=options["weight_decay"])
+        if options["schedule"] == "constant":
+            return optimizer
+        epochs = self.trainer.max_epochs
+        if epochs is None or epochs < 0:
+            raise ValueError("schedule='cosine' needs the Trainer's max_epochs. Set that, or use schedule='constant'.")
+        cosine = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / max(epochs, 1))) / 2
+        )
+        return [optimizer], [cosine]
+
+
+def ragged_field(batch: Batch, name: str) -> Ragged:
+    """A field without its padding."""
+    field = batch[name]
+    if isinstance(field, Ragged):
+        return field
+    return Ragged.from_padded(field, batch["features_lengths" if name == "frame_labels" else f"{name}_lengths"])

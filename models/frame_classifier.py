@@ -1,0 +1,55 @@
+"""Framewise phone classification."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics.classification import MulticlassAccuracy
+
+from batchwell.batch import Batch, Ragged
+from batchwell.models.acoustic import AcousticModel, ragged_field
+from batchwell.models.base import Spec
+
+
+class FrameClassifier(AcousticModel):
+    """An LSTM or convolutional encoder that names the phone of each frame (Graves and Schmidhuber 2005).
+
+    It logs `accuracy`, the share of labelled frames that get their phone, unfolded; `loss`, in nats a labelled
+    frame; and `per`, the phone error rate of the frames' phones with runs merged.
+    """
+
+    monitor = ("val/accuracy", "max")
+
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        needs = super().needs(spec)
+        if "frame_labels" not in spec["fields"] and spec.get("splits", {}).keys() != {"predict"}:
+            raise ValueError(
+                "FrameClassifier needs frame_labels. Set the data's alignments=True or, if it has no times, "
+                "add the transforms UniformAlignment and FrameLabels."
+            )
+        return needs
+
+    def build(self, spec: Spec) -> None:
+        super().build(spec)
+        self.accuracy = MulticlassAccuracy(len(self.phones), average="micro", validate_args=False)
+
+    def losses(self, logits: Ragged, batch: Batch) -> Tensor:
+        scores, labels = _labelled_frames(logits, batch)
+        return torch.nn.functional.cross_entropy(scores.float(), labels, reduction="none")
+
+    def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
+        super().score(logits, batch, stage)
+        scores, labels = _labelled_frames(logits, batch)
+        self.accuracy.update(scores.argmax(1), labels)
+        self.log(f"{stage}/accuracy", self.accuracy, prog_bar=True, batch_size=logits.batch_size)
+
+    def predict_step(self, batch: Batch) -> dict[str, Any]:
+        logits: Ragged = self(batch)
+        frames = [path.tolist() for path in logits.map(lambda values: values.argmax(1)).to("cpu").to_list()]
+        return {"phones": self.spell(self.decode(logits)), "frame_phones": self.spell(frames)}
+
+
+def _labelled_frames(logits: Ragged, batch: Batch) -> tuple[Tensor, Tensor]:
+    labels = ragged_field(batch, "frame_labels").values
+    labelled = (labels >= 0).nonzero().flatten()
+    return logits.values[labelled], labels[labelled]
