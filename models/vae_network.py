@@ -11,6 +11,8 @@ from torch.nn import functional
 
 Objective = Literal["elbo", "iwae", "dreg"]
 
+_FACTORS_A_PRODUCT = 112
+
 
 class VAENetwork(nn.Module):
     """A chain of diagonal Gaussian layers above Bernoulli pixels, with a standard normal prior on top.
@@ -81,7 +83,15 @@ class VAENetwork(nn.Module):
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         logits = _precise(self.decoder(latent))
-        return functional.logsigmoid(logits * (2 * images - 1).unsqueeze(1)).sum(-1)
+        signs = (2 * images - 1).unsqueeze(1)
+        if logits.requires_grad:
+            return functional.logsigmoid(logits * signs).sum(-1)
+        # log sigmoid(x) = min(x, 0) + log sigmoid(|x|). Those sigmoids lie in [1/2, 1], so a product of
+        # many stays within float32 and one logarithm serves them all, at under half the cost.
+        total = logits.mul_(signs).clamp(max=0).sum(-1)
+        for factors in logits.abs_().sigmoid_().split(_FACTORS_A_PRODUCT, dim=-1):
+            total += factors.prod(-1).log()
+        return total
 
 
 class _Perceptron(nn.Module):
@@ -97,17 +107,21 @@ class _Perceptron(nn.Module):
         for layer in (self.first, self.second, self.heads):
             nn.init.zeros_(layer.bias)
 
-    def hidden(self, inputs: Tensor) -> Tensor:
-        return torch.tanh(self.second(torch.tanh(self.first(inputs.to(self.first.weight.dtype)))))
-
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.heads(self.hidden(inputs))
+        hidden = _tanh(self.first(inputs.to(self.first.weight.dtype)))
+        outputs: Tensor = self.heads(_tanh(self.second(hidden)))
         return outputs
 
 
 def log_mean_exp(log_weights: Tensor) -> Tensor:
     """The logarithm of the mean weight over the last axis."""
     return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
+
+
+def _tanh(values: Tensor) -> Tensor:
+    if values.requires_grad or not values.is_cpu or values.dtype != torch.float32:
+        return values.tanh()
+    return values.mul_(2).sigmoid_().mul_(2).sub_(1)  # on the CPU, twice as fast as torch's tanh
 
 
 def _gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,11 @@
 """Transforms of grey images."""
 
+from functools import lru_cache
 from typing import Literal, get_args
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,15 +15,15 @@ from batchwell.transforms.noise import Noise
 
 Binarization = Literal["dynamic", "threshold", "none"]
 
-_WHITE = 2**16 - 1
+_ROUNDING_ERROR = 1e-5
 
 
 class Binarize(RandomTransform):
     """Turns grey images, as bytes or as floats in [0, 1], into float32 zeros and ones.
 
     Args:
-        mode: `dynamic` turns each pixel on with its grey value as the probability, to 1 part in 65,535.
-            `threshold` turns on those above one half. `none` only scales the grey values to [0, 1].
+        mode: `dynamic` turns each pixel on with its grey value as the probability. `threshold` turns on
+            those above one half. `none` only scales the grey values to [0, 1].
         field: The images, `[B, ...]`.
     """
 
@@ -37,32 +39,52 @@ class Binarize(RandomTransform):
         images = batch[self.field]
         if self.mode == "none" or images.dtype == torch.bool:
             return {**batch, self.field: unit_grey(images)}
-        levels = self._levels(images)
+        is_bytes = images.dtype == torch.uint8
+        grey = images.numpy(force=True) if is_bytes else self._scaled_to_255(images)
         if self.mode == "threshold":
-            is_on = levels > _WHITE // 2
+            is_on = grey > 127.5
         else:
-            num_pixels = levels.shape[1]
-            draws = noise.words((num_pixels + 1) // 2).view(np.uint16)[:, :num_pixels]
-            draws -= draws == _WHITE  # no draw may reach white, or white could turn off
-            is_on = draws < levels
-        binary = torch.from_numpy(is_on.view(np.uint8).reshape(images.shape))
-        return {**batch, self.field: binary.to(images.device).float()}
+            draws = _one_to_255(noise, grey[0].size).reshape(grey.shape)
+            # A fraction on top of the same draw gives floats their finer steps, and a byte's value the same pixel.
+            is_on = (
+                draws <= grey
+                if is_bytes
+                else grey - (draws - 1) > noise.uniform(grey[0].size).numpy().reshape(grey.shape)
+            )
+        binary = torch.from_numpy(is_on.view(np.uint8).astype(np.float32))
+        return {**batch, self.field: binary if images.is_cpu else binary.to(images.device)}
 
-    def _levels(self, images: Tensor) -> NDArray[np.uint16]:
-        """Grey values as 16-bit integers, `[B, pixels]`: short random words are twice as fast to draw."""
-        if images.dtype == torch.uint8:
-            return np.multiply(images.cpu().numpy().reshape(len(images), -1), 257, dtype=np.uint16)
-        grey = images.detach().cpu().float().numpy().reshape(len(images), -1)
+    def _scaled_to_255(self, images: Tensor) -> NDArray[np.float32]:
+        grey = images.float().numpy(force=True)
         low, high = grey.min(), grey.max()
-        # Interpolation can overshoot by a rounding error, which is lost in the rounding here.
-        if not (low > -0.5 / _WHITE and high < 1 + 0.5 / _WHITE):
+        if not (low > -_ROUNDING_ERROR and high < 1 + _ROUNDING_ERROR):
             raise ValueError(
                 f"Binarize needs bytes or grey values in [0, 1], but {self.field!r} runs from {low:g} to {high:g}. "
                 "A step that normalises belongs in device_transforms, which run after the binarization."
             )
-        return np.rint(grey * np.float32(_WHITE)).astype(np.uint16)
+        return grey * np.float32(255)
 
 
 def unit_grey(images: Tensor) -> Tensor:
     """Grey values as float32 in [0, 1]."""
     return images / 255 if images.dtype == torch.uint8 else images.float()
+
+
+def _one_to_255(noise: Noise, count: int) -> NDArray[np.uint8]:
+    """Uniform draws from 1 to 255, `[B, count]`, so that `draw <= grey` has the chance `grey / 255`.
+
+    This is tabulation hashing. Each example's seed picks a window in each of two tables of random values,
+    and the windows are added modulo 255. That is five times as fast as hashing a word for each pixel.
+    """
+    starts = noise.seeds().view(np.uint16)
+    first_table, second_table = _windows(count)
+    draws, second = first_table[starts[0::4]], second_table[starts[1::4]]
+    draws += second
+    draws += (draws < second).view(np.uint8)  # adding the carry back in makes the sum modulo 255
+    return draws
+
+
+@lru_cache(maxsize=8)
+def _windows(count: int) -> NDArray[np.uint8]:
+    tables = Noise(torch.arange(2), ("Binarize",)).words(2**16 + count) % 255 + 1
+    return sliding_window_view(tables.astype(np.uint8), count, axis=1)

@@ -10,7 +10,10 @@ from torch import Tensor
 
 NoiseKey = tuple[int | str, ...]
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+# SplitMix64's constants. NumPy applies an array without axes in half the time of a scalar.
+_GOLDEN_GAMMA = np.array(0x9E3779B97F4A7C15, np.uint64)
+_MULTIPLIERS = [np.array(value, np.uint64) for value in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+_SHIFTS = [np.array(value, np.uint64) for value in (30, 27, 31)]
 
 
 class Noise:
@@ -34,7 +37,7 @@ class Noise:
         """Draws one 64-bit seed an example, `[B]`."""
         stream = _stream(self.key, self._num_draws)
         self._num_draws += 1
-        return _split_mix(self.index.cpu().numpy().astype(np.uint64) * _GOLDEN_GAMMA + stream)
+        return _split_mix(self.index.numpy(force=True).astype(np.uint64) * _GOLDEN_GAMMA + stream)
 
     def words(self, count: int) -> NDArray[np.uint32]:
         """Draws uniform 32-bit words, `[B, count]`."""
@@ -66,9 +69,9 @@ def _hashed_counters(count: int) -> NDArray[np.uint32]:
 
 def _split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of SplitMix64, in place."""
-    state ^= state >> np.uint64(30)
-    state *= np.uint64(0xBF58476D1CE4E5B9)
-    state ^= state >> np.uint64(27)
-    state *= np.uint64(0x94D049BB133111EB)
-    state ^= state >> np.uint64(31)
+    state ^= state >> _SHIFTS[0]
+    state *= _MULTIPLIERS[0]
+    state ^= state >> _SHIFTS[1]
+    state *= _MULTIPLIERS[1]
+    state ^= state >> _SHIFTS[2]
     return state
