@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-Integers: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[int]
+Integers: TypeAlias = Tensor | NDArray[Any] | Sequence[int]
 Offsets: TypeAlias = tuple[Tensor, ...]
 
 _BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
@@ -95,9 +96,10 @@ def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Of
 def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     """Lays the sequences out as ``[B, size, ...]``, cutting those that are longer."""
     shape = (len(offsets) - 1, size, *values.shape[1:])
-    fits_numpy = values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES
-    if fits_numpy and values.nbytes >= _BLOCK_COPY_BYTES * shape[0]:
-        return _copy_blocks(values, offsets, values.new_empty(shape), fill)
+    if values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES:
+        padded = values.new_empty(shape)
+        _pad_arrays(values.numpy(), offsets.numpy(), padded.numpy(), fill)
+        return padded
     if not len(values):  # there is no row to index, but gradients must still find their way back
         return torch.cat([values, values.new_full((shape[0] * size, *shape[2:]), fill)]).view(shape)
     rows = offsets[:-1, None] + torch.arange(size, device=offsets.device)
@@ -105,10 +107,12 @@ def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     return values.index_select(0, rows.clamp_(max=len(values) - 1).view(-1)).masked_fill_(padding, fill).view(shape)
 
 
-def _copy_blocks(values: Tensor, offsets: Tensor, padded: Tensor, fill: float) -> Tensor:
-    source = values.numpy()
-    for target, (start, stop) in zip(padded.numpy(), pairwise(offsets.tolist()), strict=True):
-        length = min(stop - start, len(target))
-        target[:length] = source[start : start + length]
+def _pad_arrays(values: NDArray[Any], offsets: NDArray[Any], padded: NDArray[Any], fill: float) -> None:
+    lengths, size = offsets[1:] - offsets[:-1], padded.shape[1]
+    if values.nbytes < _BLOCK_COPY_BYTES * len(padded) and lengths.max() <= size:
+        padded.fill(fill)
+        padded[np.arange(size) < lengths[:, None]] = values
+        return
+    for target, start, length in zip(padded, offsets.tolist(), lengths.clip(max=size).tolist(), strict=False):
+        target[:length] = values[start : start + length]
         target[length:] = fill
-    return padded

@@ -21,6 +21,7 @@ from batchwell.transforms.slot import Slot
 Items: TypeAlias = Sequence[Any] | NDArray[Any]
 
 _LISTS = frozenset((list, tuple))
+_MASK = "expected column numbers, got booleans. For a mask, pass its np.flatnonzero()."
 
 
 def join_column(slot: Slot, column: Sequence[Any]) -> Tensor | Ragged | Sparse | list[str]:
@@ -59,14 +60,12 @@ def _indices(items: Items, slot: Slot) -> Tensor:
     assert slot.dim is not None
     expected = f"a whole number from 0 to {slot.dim - 1}"
     numbers = None
-    if slot.kind == "index" and isinstance(items, list | tuple) and items and type(items[0]) is int:
+    if slot.levels and isinstance(items, list) and items and type(items[0]) is int:
         # struct reads Python's integers four times as fast as NumPy, and refuses floats and strings.
         with suppress(struct.error, TypeError):
             numbers = np.frombuffer(bytearray(struct.Struct(f"{len(items)}q").pack(*items)), np.int64)
     if numbers is None:
         numbers = _numbers(items, (), expected)
-    if numbers.dtype == bool and slot.kind != "index":
-        raise ValueError("expected column numbers, got booleans. For a mask, pass its np.flatnonzero().")
     if numbers.dtype != np.int64 or (len(numbers) and numbers.view(np.uint64).max() >= slot.dim):
         numbers = numbers.astype(np.float64) if numbers.dtype.kind == "f" else numbers  # dim may overflow float16
         valid = (numbers >= 0) & (numbers < slot.dim)
@@ -81,6 +80,8 @@ def _sparse(rows: Items, slot: Slot, offsets: tuple[Tensor, ...]) -> Sparse:
     assert slot.dim is not None
     if slot.kind == "sparse_binary":
         columns, starts = _unnest(rows, slot, "a list of columns", rows=True)
+        if isinstance(columns, list) and bool in set(map(type, columns)):
+            raise ValueError(_MASK)
         return Sparse(_indices(columns, slot), None, starts, slot.dim, offsets)
     entries, starts = _unnest(rows, slot, "a list of (column, value) pairs", rows=True)
     pairs = _numbers(entries, (2,), "a (column, value) pair")
@@ -109,6 +110,8 @@ def _as_sequence(part: Any, slot: Slot, expected: str, matrices: bool, rows: boo
         return np.asarray(converted[0]) if rows else converted
     part = _from_tensor(part)
     if isinstance(part, np.ndarray) and part.ndim:
+        if rows and part.dtype == bool:
+            raise ValueError(_MASK)
         return np.asarray(part) if part.dtype != object else list(part)
     if isinstance(part, Sequence) and not isinstance(part, str | bytes):
         return list(part)
@@ -141,7 +144,7 @@ def _float32(numbers: NDArray[Any]) -> Tensor:
         with np.errstate(over="raise"):
             return torch.from_numpy(numbers.astype(np.float32, order="C", copy=False))
     except FloatingPointError:
-        raise _misfit("a number that fits float32", np.abs(numbers[np.isfinite(numbers)]).max()) from None
+        raise _misfit("a number that fits float32", max(numbers[np.isfinite(numbers)], key=abs)) from None
 
 
 def _from_tensor(value: Any) -> Any:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from batchwell.batch import Ragged
+from batchwell.models.layers.lengths import require_ragged
 from batchwell.offsets import row_owners
 
 
@@ -42,9 +43,8 @@ class SequenceConv(nn.Module):
 
     def forward(self, sequences: Ragged) -> Ragged:
         """Maps values ``[N, in_features]`` to ``[N, out_features]``."""
+        require_ragged(sequences, self.in_features)
         values, offsets = sequences.values, sequences.offsets[-1]
-        if values.shape[1:] != (self.in_features,):
-            raise ValueError(f"The convolution takes values [N, {self.in_features}], got {list(values.shape)}.")
         owners = row_owners(offsets, len(values)).unsqueeze(1)
         shifts = torch.arange(self.context_start, self.context_start + self.window, device=values.device)
         rows = torch.arange(len(values), device=values.device).unsqueeze(1) + shifts

@@ -1,4 +1,4 @@
-"""Ranks and compares the lengths of sequences."""
+"""Checks, ranks and compares the sequences that layers are given."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +15,17 @@ class RankTable(NamedTuple):
 
     indices: Tensor
     lengths: Tensor
+
+
+def require_ragged(sequences: object, width: int | None = None) -> None:
+    """Refuses anything but a ``Ragged`` and, given a width, any values but ``[N, width]``."""
+    if not isinstance(sequences, Ragged):
+        raise TypeError(
+            f"This layer takes a Ragged, got a {type(sequences).__name__}. "
+            "Ask the datamodule for pad=False, or use Ragged.from_padded."
+        )
+    if width is not None and sequences.values.shape[1:] != (width,):
+        raise ValueError(f"This layer takes values [N, {width}], got {list(sequences.values.shape)}.")
 
 
 def rank_table(sequences: Ragged, level: int = 0) -> RankTable:

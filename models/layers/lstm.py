@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwell.batch import Ragged
+from batchwell.models.layers.lengths import require_ragged
 from batchwell.models.layers.pooling import sequence_pool
 from batchwell.offsets import locate_rows
 
@@ -43,9 +44,8 @@ class SequenceLSTM(nn.Module):
 
     def forward(self, sequences: Ragged) -> Ragged:
         """Maps values ``[N, input_size]`` to the last layer's outputs, ``[N, output_size]``."""
+        require_ragged(sequences, self.lstm.input_size)
         values, offsets = sequences.values, sequences.offsets[-1]
-        if values.shape[1:] != (self.lstm.input_size,):
-            raise ValueError(f"The LSTM takes values [N, {self.lstm.input_size}], got {list(values.shape)}.")
         if values.is_cpu and torch.is_autocast_enabled("cpu"):  # many CPUs lack the half-precision kernel
             with torch.autocast("cpu", enabled=False):
                 return self.forward(Ragged(values.to(self.lstm.all_weights[0][0].dtype), sequences.offsets))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwell.batch import Ragged
+from batchwell.models.layers.lengths import require_ragged
 from batchwell.offsets import offsets_at, row_owners
 
 PoolMode = Literal["sum", "average", "sqrt", "max", "first", "last"]
@@ -24,6 +25,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
         A tensor ``[B, ...]``, or a ``Ragged`` if a level remains.
     """
     _check_mode(mode)
+    require_ragged(sequences)
     values, offsets = sequences.values, offsets_at(sequences.offsets, level)
     if mode in ("first", "last"):
         rows = torch.where(offsets.diff() > 0, offsets[:-1] if mode == "first" else offsets[1:] - 1, len(values))
@@ -42,6 +44,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
 
 def sequence_softmax(scores: Ragged, *, level: int = -1) -> Ragged:
     """The softmax along each sequence, feature by feature. ``level`` is as in ``sequence_pool``."""
+    require_ragged(scores)
     values, offsets = _widen(scores.values), offsets_at(scores.offsets, level)
     owners, count = row_owners(offsets, len(values)), len(offsets) - 1
     weights = (values - _max(values.detach(), owners, count).index_select(0, owners)).exp()
