@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwell.buffers import recycled_empty
+
 Integers: TypeAlias = Tensor | NDArray[Any] | Sequence[int]
 Offsets: TypeAlias = tuple[Tensor, ...]
 
@@ -97,7 +99,7 @@ def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     """Lays the sequences out as ``[B, size, ...]``, cutting those that are longer."""
     shape = (len(offsets) - 1, size, *values.shape[1:])
     if values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES:
-        padded = values.new_empty(shape)
+        padded = recycled_empty(shape, values.dtype)
         _pad_arrays(values.numpy(), offsets.numpy(), padded.numpy(), fill)
         return padded
     if not len(values):  # there is no row to index, but gradients must still find their way back

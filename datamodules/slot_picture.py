@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,7 @@ def _label(value: Any) -> str:
 
 def _draw_sparse(panel: "Axes", rows: Sparse) -> None:
     examples = row_owners(offsets_at((*rows.offsets, rows.row_offsets), 0), len(rows.indices))
-    panel.scatter(rows.indices, examples, marker="|")
+    panel.scatter(rows.indices.numpy(), examples.numpy(), marker="|")
     panel.set(xlabel="column", xlim=(-0.5, rows.num_columns - 0.5))
 
 
@@ -71,14 +72,15 @@ def _draw_sequences(panel: "Axes", sequences: Ragged) -> None:
 def _draw_matrix(panel: "Axes", matrix: Tensor, axis: str, unit: str) -> None:
     panel.set_xlabel(axis)
     if matrix.numel():
-        edges = [torch.arange(size + 1) - 0.5 for size in reversed(matrix.shape)]
-        panel.figure.colorbar(panel.pcolormesh(*edges, matrix.double()), ax=panel, label=unit)
+        edges = [np.arange(size + 1) - 0.5 for size in reversed(matrix.shape)]
+        panel.figure.colorbar(panel.pcolormesh(*edges, matrix.double().numpy()), ax=panel, label=unit)
         panel.hlines(edges[1], -0.5, matrix.shape[1] - 0.5, color="white", linewidth=3)
 
 
 def _draw_images(panel: "Axes", images: Tensor) -> None:
     images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
-    for row, image in enumerate(images if images.ndim == 3 else images.permute(0, 2, 3, 1).squeeze(3)):
+    images = images if images.ndim == 3 else images.permute(0, 2, 3, 1).squeeze(3)
+    for row, image in enumerate(images.numpy()):
         panel.imshow(
             image, cmap="gray", vmin=0, vmax=1, extent=(0, image.shape[1] / len(image), row + 0.47, row - 0.47)
         )

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
@@ -14,6 +14,7 @@ from batchwell.models.layers.convolution import SequenceConv
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
 from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import PoolMode, SequencePool
+from batchwell.models.metrics.latent import MeanNLL
 
 
 class SequenceClassifier(ReferenceModel):
@@ -62,14 +63,7 @@ class SequenceClassifier(ReferenceModel):
         self.input_slot, self.label_slot = input_slot, label_slot
         self.pool = SequencePool(pooling, level=0)
         self.dropout = nn.Dropout(dropout)
-        # In float64, since float32 stops counting examples at 2**24.
-        self.means = nn.ModuleDict(
-            {
-                f"{split}/{name}": MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
-                for split in ("val", "test")
-                for name in ("loss", "accuracy")
-            }
-        )
+        self.val_loss, self.test_loss = MeanNLL(), MeanNLL()
         self.use_spec(spec)
 
     def needs(self, spec: Spec) -> dict[str, Any]:
@@ -102,6 +96,8 @@ class SequenceClassifier(ReferenceModel):
             lstm = SequenceLSTM(width, hidden, num_layers=options["num_layers"], bidirectional=True)
             self.encoders, widths = nn.ModuleList([lstm]), [lstm.output_size]
         self.output = MultiLinear(widths, num_classes)
+        self.val_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+        self.test_accuracy = self.val_accuracy.clone()
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of each class, `[B, classes]`."""
@@ -119,14 +115,14 @@ class SequenceClassifier(ReferenceModel):
 
     def training_step(self, batch: Batch) -> Tensor:
         loss = self.loss(batch)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[self.label_slot]))
+        self.log_training_loss(loss, len(batch[self.label_slot]))
         return loss
 
     def validation_step(self, batch: Batch) -> None:
-        self._score("val", batch)
+        self._score("val", batch, self.val_loss, self.val_accuracy)
 
     def test_step(self, batch: Batch) -> None:
-        self._score("test", batch)
+        self._score("test", batch, self.test_loss, self.test_accuracy)
 
     def predict_step(self, batch: Batch) -> dict[str, Tensor]:
         probabilities = self(batch).float().softmax(dim=1)
@@ -144,13 +140,9 @@ class SequenceClassifier(ReferenceModel):
         )
         return embedded
 
-    def _score(self, split: str, batch: Batch) -> None:
+    def _score(self, split: str, batch: Batch, loss: MeanNLL, accuracy: MulticlassAccuracy) -> None:
         logits, labels = self(batch).float(), batch[self.label_slot]
-        scores = {
-            "loss": nn.functional.cross_entropy(logits, labels, reduction="none"),
-            "accuracy": logits.argmax(dim=1) == labels,
-        }
-        for name, values in scores.items():
-            mean = cast(MeanMetric, self.means[f"{split}/{name}"])
-            mean.update(values)
-            self.log(f"{split}/{name}", mean, prog_bar=name == "accuracy", batch_size=len(labels))
+        loss.update(-nn.functional.cross_entropy(logits, labels, reduction="none"))
+        accuracy.update(logits.argmax(dim=1), labels)
+        self.log(f"{split}/loss", loss, batch_size=len(labels))
+        self.log(f"{split}/accuracy", accuracy, prog_bar=True, batch_size=len(labels))
