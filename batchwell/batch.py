@@ -19,12 +19,12 @@ from batchwell.offsets import (
     Integers,
     Offsets,
     length_mask,
-    locate_rows,
     move,
     nest,
     offsets_of,
     pad_rows,
     rank_by_length,
+    row_owners,
     select_rows,
     step_sizes,
     time_major_rows,
@@ -207,14 +207,14 @@ class Sparse(NamedTuple):
 
     def to_dense(self) -> Tensor | Ragged:
         """The rows as a matrix, ragged if they form sequences. Duplicate columns add up."""
-        positions, weights, shape = self._coordinates()
-        matrix = weights.new_zeros(shape[0] * shape[1]).index_add(0, positions, weights).view(shape)
+        rows, weights, shape = self._entries()
+        matrix = weights.new_zeros(shape).index_put((rows, self.indices), weights, accumulate=True)
         return Ragged(matrix, self.offsets) if self.offsets else matrix
 
     def to_csr(self) -> Tensor:
         """All rows as a ``torch.sparse_csr`` matrix, whose columns are sorted and whose duplicates are added up."""
-        positions, weights, shape = self._coordinates()
-        coordinates = torch.stack([positions // shape[1], self.indices])
+        rows, weights, shape = self._entries()
+        coordinates = torch.stack([rows, self.indices])
         return torch.sparse_coo_tensor(coordinates, weights, shape, check_invariants=True).coalesce().to_sparse_csr()
 
     def select(self, indices: Integers | slice) -> Sparse:
@@ -239,6 +239,6 @@ class Sparse(NamedTuple):
     def _weights(self) -> Tensor:
         return torch.ones(len(self.indices), device=self.indices.device) if self.weights is None else self.weights
 
-    def _coordinates(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
-        rows, _ = locate_rows(self.row_offsets, len(self.indices))
-        return rows * self.num_columns + self.indices, self._weights(), (len(self.row_offsets) - 1, self.num_columns)
+    def _entries(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
+        rows = row_owners(self.row_offsets, len(self.indices))
+        return rows, self._weights(), (len(self.row_offsets) - 1, self.num_columns)

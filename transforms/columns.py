@@ -21,6 +21,7 @@ from batchwell.transforms.slot import Slot
 Items: TypeAlias = Sequence[Any] | NDArray[Any]
 
 _LISTS = frozenset((list, tuple))
+_MAX_DEPTH = 64  # of a NumPy array
 _MASK = "expected column numbers, got booleans. For a mask, pass its np.flatnonzero()."
 
 
@@ -132,11 +133,25 @@ def _numbers(items: Items, shape: tuple[int, ...], expected: str) -> NDArray[Any
 
 
 def _as_array(value: Any) -> NDArray[Any] | None:
+    if _holds_text(value):  # NumPy would make every number a string as wide as the longest, gigabytes from one line
+        return None
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         return None
     return array if array.dtype.kind in "biuf" else None
+
+
+def _holds_text(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        types = set(map(type, level))
+        if str in types or bytes in types:
+            return True
+        if types.isdisjoint(_LISTS):
+            break
+        level = reduce(list.__iadd__, (part for part in level if type(part) in _LISTS), [])
+    return False
 
 
 def _float32(numbers: NDArray[Any]) -> Tensor:

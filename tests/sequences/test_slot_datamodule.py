@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -147,6 +148,18 @@ def test_bad_line_is_named_and_leaves_no_cache(tmp_path, line, message):
     with pytest.raises((ValueError, TypeError), match=f"bad.jsonl, line 602{message}"):
         ready(train=path, cache_dir=tmp_path / "cache")
     assert not list((tmp_path / "cache").rglob("*.npy"))
+
+
+def test_long_string_among_numbers_is_refused_in_little_memory(tmp_path):
+    path = write_json_lines(tmp_path / "x.jsonl", [{"tokens": ["a" * 10**4] + [1] * 10**4, "id": "", "label": 0}])
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="line 1, slot 'tokens'") as refusal:
+            ready(train=path)
+        assert tracemalloc.get_traced_memory()[1] < 100 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+    assert len(str(refusal.value).partition("line 1")[2]) < 200
 
 
 def test_file_as_people_save_it(tmp_path, monkeypatch):
