@@ -1,1 +1,20 @@
-"""Exact, fast Lightning datamodules."""
+"""Exact, fast Lightning datamodules. Importing this package imports nothing heavy until a name is used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchwell.batch import Batch, Ragged, Sparse
+    from batchwell.transcription import transcribe
+
+__all__ = ["Batch", "Ragged", "Sparse", "transcribe"]
+
+_SUBPACKAGES = ("callbacks", "datamodules", "models", "synthetic", "transforms")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"batchwell.{name}")
+    if name in __all__:
+        return getattr(import_module("batchwell.transcription" if name == "transcribe" else "batchwell.batch"), name)
+    raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

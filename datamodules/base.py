@@ -108,6 +108,7 @@ class BaseDataModule(LightningDataModule, ABC):
         self.cache_dir = cache_folder(cache_dir)
         self.datasets: dict[Split, BatchDataset] = {}
         self._spec: dict[str, Any] | None = None
+        self._limit_val_batches: int | float | None = None
 
     # What a subclass provides.
 
@@ -179,6 +180,16 @@ class BaseDataModule(LightningDataModule, ABC):
             raise missing[0]
         if stage is not None:
             self.dataset(_SPLITS_OF_STAGE[stage][0])
+        if trainer := self._session.running_trainer:
+            if trainer.overfit_batches:
+                raise ValueError(NO_OVERFIT_BATCHES)
+            if stage == "fit" and "val" not in self.datasets:
+                # The one way to fit without validation that draws no warning from Lightning.
+                self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+
+    def teardown(self, stage: str) -> None:
+        if self.trainer and self._limit_val_batches is not None:
+            self.trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
 
     def dataset(self, split: Split) -> BatchDataset:
         """The dataset of a split that `setup` has opened."""
@@ -229,12 +240,10 @@ class BaseDataModule(LightningDataModule, ABC):
         return self._spec
 
     def train_dataloader(self) -> Loader:
-        if (trainer := self._session.running_trainer) and trainer.overfit_batches:
-            raise ValueError(NO_OVERFIT_BATCHES)
         return self.loader("train")
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        # An empty list is how Lightning is told to fit without validation.
+        """The validation loader, or an empty list if all the data went to training."""
         return [] if "train" in self.datasets and "val" not in self.datasets else self.loader("val")
 
     def test_dataloader(self) -> Loader:

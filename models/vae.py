@@ -169,7 +169,7 @@ class VAE(ReferenceModel):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
-        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        fused = self.device.type == "cpu"  # on CUDA, the fused step cannot be clipped under mixed precision
         adam = torch.optim.Adam(
             self.parameters(), options["learning_rate"], options["betas"], options["eps"], fused=fused
         )

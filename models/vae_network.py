@@ -83,13 +83,14 @@ class VAENetwork(nn.Module):
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         logits = _precise(self.decoder(latent))
-        signs = (2 * images - 1).unsqueeze(1)
         if logits.requires_grad:
-            return functional.logsigmoid(logits * signs).sum(-1)
-        # log sigmoid(x) = min(x, 0) + log sigmoid(|x|). Those sigmoids lie in [1/2, 1], so a product of
-        # many stays within float32 and one logarithm serves them all, at under half the cost.
-        total = logits.mul_(signs).clamp(max=0).sum(-1)
-        for factors in logits.abs_().sigmoid_().split(_FACTORS_A_PRODUCT, dim=-1):
+            return functional.logsigmoid(logits * (2 * images - 1).unsqueeze(1)).sum(-1)
+        # A pixel x with logit l scores (x - 1/2) l - |l| / 2 + log sigmoid(|l|). Those sigmoids lie in [1/2, 1],
+        # so a product of many stays within float32, and one logarithm serves them all.
+        total = (
+            torch.bmm((images.to(logits.dtype) - 0.5).unsqueeze(1), logits.mT).squeeze(1) - logits.abs_().sum(-1) / 2
+        )
+        for factors in logits.sigmoid_().split(_FACTORS_A_PRODUCT, dim=-1):
             total += factors.prod(-1).log()
         return total
 

@@ -67,6 +67,6 @@ def require_batch(result: object, transform: object) -> None:
     if not isinstance(result, dict):
         name = getattr(transform, "__name__", type(transform).__name__)
         raise TypeError(
-            f"The transform {name} returned a {type(result).__name__}, but a batch is a dict. "
+            f"The transform {name} returned the type {type(result).__name__}, but a batch is a dict. "
             "Only the last of device_transforms may return something else."
         )

@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
 from batchwell.configs import shipped_configs
+from batchwell.datamodules.base import BaseDataModule
 
 
 class Parser(LightningArgumentParser):
@@ -78,6 +79,14 @@ class DataCLI(BatchwellCLI):
     def instantiate_classes(self) -> None:
         self.config["model"] = self.config["trainer"] = None
         self.datamodule = self.parser.instantiate_classes(self.config)["data"]
+
+    def prepared_datamodule(self) -> BaseDataModule:
+        """The datamodule, with every split open that is there."""
+        if not isinstance(self.datamodule, BaseDataModule):
+            raise TypeError(f"{self.command} needs a batchwell datamodule, but got {type(self.datamodule).__name__}.")
+        self.datamodule.prepare_data()
+        self.datamodule.setup()
+        return self.datamodule
 
 
 def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:

@@ -1,0 +1,106 @@
+"""The command `inspect`."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jsonargparse import ActionYesNo
+from lightning.pytorch.cli import LightningArgumentParser
+
+from batchwell.commands.parsing import DataCLI, split_configs
+from batchwell.commands.run_folder import RunFolder
+from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.options import Split
+from batchwell.files import write_whole
+
+log = logging.getLogger(__name__)
+
+_TIMING_S = 2.0
+
+
+class InspectCLI(DataCLI):
+    """Takes the options of `inspect` besides the data's."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--json", action=ActionYesNo, nargs="?", help="Print the report as JSON.")
+        parser.add_argument("--picture", type=str | None, help="Where the picture goes; by default in the run folder.")
+
+
+def main(command: str, args: Sequence[str]) -> None:
+    """Prints what the data is and how fast it loads, and saves a picture of a batch."""
+    configs, flags = split_configs(args)
+    cli = InspectCLI(command, configs, flags)
+    datamodule = cli.prepared_datamodule()
+    split = next(iter(datamodule.datasets))
+    default_picture = RunFolder.meant_by("fit", configs, flags).path / "pictures" / "batch.png"
+    report = {
+        "protocol": datamodule.spec["protocol"],
+        "splits": {name: _describe_split(datamodule, name) for name in datamodule.datasets},
+        "fields": datamodule.spec["fields"],
+        "loader": {"split": split, "examples_per_second": _rate(datamodule, split)},
+        "picture": _save_picture(datamodule, split, Path(cli.config.picture or default_picture).expanduser()),
+    }
+    print(json.dumps(report, indent=2, ensure_ascii=False) if cli.config.json else _as_text(report))
+
+
+def _describe_split(datamodule: BaseDataModule, split: Split) -> dict[str, Any]:
+    batches = [request.indices for request in datamodule.loader(split).sampler.requests(epoch=0)]
+    described: dict[str, Any] = {"examples": datamodule.split_sizes[split], "batches": len(batches)}
+    if (lengths := datamodule.dataset(split).lengths) is not None:
+        served = lengths[np.concatenate(batches)]
+        padded = sum(len(batch) * int(lengths[batch].max()) for batch in batches)
+        described["lengths"] = {"min": int(served.min()), "mean": float(served.mean()), "max": int(served.max())}
+        described["padding_share"] = 1 - int(served.sum()) / padded if padded else 0.0
+    return described
+
+
+def _rate(datamodule: BaseDataModule, split: Split) -> float:
+    """Examples a second, over one epoch or as much of it as fits in a moment."""
+    loader = datamodule.loader(split)
+    next(iter(loader))  # imports and first allocations are no part of the rate
+
+    batches = [request.indices for request in loader.sampler.requests(epoch=0)]
+    loader.set_epoch(0)
+    count, start = 0, time.perf_counter()
+    for indices, _ in zip(batches, loader, strict=True):
+        count += len(indices)
+        if time.perf_counter() - start > _TIMING_S:
+            break
+    return count / (time.perf_counter() - start)
+
+
+def _save_picture(datamodule: BaseDataModule, split: Split, path: Path) -> str | None:
+    try:
+        figure = datamodule.plot(next(iter(datamodule.loader(split))))
+    except (ImportError, ValueError) as error:  # the rest of the report still stands
+        log.warning("There is no picture. %s", error)
+        return None
+    with write_whole(path) as partial:
+        figure.savefig(partial, dpi=120)
+    return str(path)
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    protocol = dict(report["protocol"])
+    departures, is_benchmark = protocol.pop("departures"), protocol.pop("benchmark")
+    lines = [", ".join(f"{name}={value}" for name, value in protocol.items())]
+    lines += ["This is the benchmark's own data." if is_benchmark else "This is not the benchmark's own data:"]
+    lines += [*(f"  {departure}" for departure in departures), "", f"{'split':<9}{'examples':>11}{'batches':>10}"]
+    for name, split in report["splits"].items():
+        lines.append(f"{name:<9}{split['examples']:>11,}{split['batches']:>10,}")
+        if "lengths" in split:
+            lengths = "{min} to {max}, mean {mean:.1f}".format(**split["lengths"])
+            lines[-1] += f"   lengths {lengths}; {split['padding_share']:.1%} padding"
+    width = max(map(len, report["fields"])) + 3
+    lines += ["", f"{'field':<{width}}{'dtype':<10}shape"]
+    for name, field in report["fields"].items():
+        shape = ", ".join(["B", *("T" if size is None else str(size) for size in field["shape"])])
+        form = f" {field['form']}" if field["form"] in ("ragged", "sparse") else ""
+        lines.append(f"{name:<{width}}{field['dtype']:<10}[{shape}]{form}")
+    lines += ["", "The {split} loader gives {examples_per_second:,.0f} examples/s.".format(**report["loader"])]
+    return "\n".join([*lines, f"A picture of a batch is in {report['picture']}"] if report["picture"] else lines)
