@@ -9,7 +9,7 @@ from batchwell.datamodules.formats.text import open_file
 def read_vocabulary(path: Path, num_classes: int) -> list[str]:
     """Each class's name, placed by the `Index` column. A class that has none is called `class N`."""
     with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, skipinitialspace=True)
+        reader = csv.reader(file, skipinitialspace=True, strict=True)
         try:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
         except csv.Error as error:
