@@ -51,4 +51,7 @@ def _parse_batch(records: Any, form: Form) -> dict[str, Any]:
             batch[name] = frames if form == "bytes" else tf.cast(frames, tf.float32) * SCALE + BIAS * mask
     labels = context["labels"]
     places, shape = tf.stack([labels.indices[:, 0], labels.values], 1), [labels.dense_shape[0], NUM_CLASSES]
-    return batch | {"id": context["id"], "labels": tf.scatter_nd(places, tf.ones_like(labels.values, tf.float32), shape)}
+    return batch | {
+        "id": context["id"],
+        "labels": tf.scatter_nd(places, tf.ones_like(labels.values, tf.float32), shape),
+    }

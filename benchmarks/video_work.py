@@ -29,7 +29,10 @@ def epoch_of(batches: Callable[[], Iterable[Mapping[str, Any]]]) -> Work:
 
 
 def _summary(batch: Mapping[str, Any]) -> dict[str, Any]:
-    summary = {"id": np.asarray(batch["id"]).astype(str), "labels": np.packbits(np.asarray(batch["labels"]) == 1, axis=1)}
+    summary = {
+        "id": np.asarray(batch["id"]).astype(str),
+        "labels": np.packbits(np.asarray(batch["labels"]) == 1, axis=1),
+    }
     for name in WIDTHS:
         values = np.asarray(batch[name])
         if values.ndim == 3:  # the sum takes in the padding, so that must be zero

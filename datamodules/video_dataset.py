@@ -8,10 +8,10 @@ import torch
 
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
-from batchwell.datamodules.formats.tfrecord import verified_payload
+from batchwell.datamodules.formats.mean_records import MeanVideos, parse_means
+from batchwell.datamodules.formats.tfrecord import FOOTER_BYTES, HEADER_BYTES, join_if_sound, verified_payload
 from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH, Video, parse_video
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
-from batchwell.datamodules.storage.ranges import Range
 from batchwell.datamodules.storage.split_index import SplitIndex
 
 
@@ -41,56 +41,65 @@ class VideoDataset(BatchDataset):
         return self.index.fingerprint
 
     def read(self, indices: Indices) -> Batch:
-        ranges = self.index.ranges(indices)
-        frame_level = self.level == "frame"
+        batch = self._read_frames(indices) if self.level == "frame" else self._read_means(indices)
+        if self.num_classes is None:
+            del batch["labels"]
+        else:
+            self._check_labels(indices, batch["labels"], self.num_classes)
+        return batch
+
+    def _read_frames(self, indices: Indices) -> Batch:
         # A record's size bounds its frames, so each video can go to its place while it is still in the CPU's cache.
-        most_frames = (min(size // (RGB_WIDTH + AUDIO_WIDTH), self.frame_limit) for _, _, size in ranges)
-        rows, dtype = (sum(most_frames), torch.uint8) if frame_level else (len(ranges), torch.float32)
-        rgb, audio = (recycled_empty((rows, width), dtype).numpy() for width in (RGB_WIDTH, AUDIO_WIDTH))
-
-        ids, labels, ends = [], [], [0]
-        for row, video in enumerate(self._videos(indices, ranges)):
-            ids.append(video.id)
+        rows = int((self.index.sizes(indices) // (RGB_WIDTH + AUDIO_WIDTH)).clip(max=self.frame_limit).sum())
+        rgb, audio = (recycled_empty((rows, width), torch.uint8).numpy() for width in (RGB_WIDTH, AUDIO_WIDTH))
+        ids, labels, offsets = [], [], [0]
+        for video in self._parsed(indices, self.index.read(indices)):
+            start, length = offsets[-1], min(len(video.rgb), self.frame_limit)
+            rgb[start : start + length], audio[start : start + length] = video.rgb[:length], video.audio[:length]
+            offsets.append(start + length)
             labels.append(video.labels)
-            if frame_level:
-                length = min(len(video.rgb), self.frame_limit)
-                rgb[ends[row] : ends[row] + length] = video.rgb[:length]
-                audio[ends[row] : ends[row] + length] = video.audio[:length]
-                ends.append(ends[row] + length)
-            else:
-                rgb[row], audio[row] = video.rgb, video.audio
+            ids.append(video.id)
+        frames = {"rgb": _ragged(rgb[: offsets[-1]], offsets), "audio": _ragged(audio[: offsets[-1]], offsets)}
+        return {**frames, "labels": _ragged(*_joined(labels)), "id": ids}
 
-        batch: Batch = {}
-        for name, values in {"rgb": rgb, "audio": audio}.items():
-            batch[name] = _ragged(values[: ends[-1]], ends) if frame_level else torch.from_numpy(values)
-        if self.num_classes is not None:
-            batch["labels"] = self._checked_labels(indices, labels, self.num_classes)
-        return batch | {"id": ids}
+    def _read_means(self, indices: Indices) -> Batch:
+        stored_order = indices.argsort()  # opens each shard once
+        in_order, rows = indices[stored_order], stored_order.argsort()
+        records, sizes = list(self.index.read(in_order)), self.index.sizes(in_order)
+        data, ends = join_if_sound(records, sizes), sizes.cumsum()[rows]
+        means = parse_means(data, ends - sizes[rows] + HEADER_BYTES, ends - FOOTER_BYTES) if data else None
+        if means is None:
+            ids, labels, rgb, audio = zip(*self._parsed(indices, [records[row] for row in rows]), strict=True)
+            means = MeanVideos(list(ids), *_joined(labels), np.stack(rgb), np.stack(audio))
+        features = {"rgb": torch.from_numpy(means.rgb), "audio": torch.from_numpy(means.audio)}
+        return {**features, "labels": _ragged(means.classes, means.class_offsets), "id": means.ids}
 
-    def _videos(self, indices: Indices, ranges: list[Range]) -> Iterator[Video]:
-        stored = self.index.storage.read_many(ranges, remote=self.index.remote)
-        for row, record in enumerate(stored):
+    def _parsed(self, indices: Indices, records: Iterable[bytes | memoryview]) -> Iterator[Video]:
+        for record, number, size in zip(records, indices.tolist(), self.index.sizes(indices).tolist(), strict=True):
             try:
-                video = parse_video(verified_payload(record, ranges[row][2]))
+                video = parse_video(verified_payload(record, size))
                 if video.level != self.level:
                     raise ValueError(f"mixed levels: this record is {video.level}-level, the others {self.level}-level")
             except ValueError as fault:
                 raise ValueError(
-                    f"{self.index.place(indices[row])}: {fault}. Fetch the file again, or have skip_corrupt=True "
+                    f"{self.index.place(number)}: {fault}. Fetch the file again, or have skip_corrupt=True "
                     "leave bad records out while indexing."
                 ) from None
             yield video
 
-    def _checked_labels(self, indices: Indices, labels: list[Sequence[int]], num_classes: int) -> Ragged:
-        classes = np.fromiter(chain.from_iterable(labels), np.int64)
-        ends = np.cumsum([0, *map(len, labels)])
+    def _check_labels(self, indices: Indices, labels: Ragged, num_classes: int) -> None:
+        classes = labels.values.numpy()
         if len(wrong := np.flatnonzero((classes < 0) | (classes >= num_classes))):
+            video = indices[labels.offsets[0].numpy().searchsorted(wrong[0], "right") - 1]
             raise ValueError(
-                f"{self.index.place(indices[ends.searchsorted(wrong[0], 'right') - 1])}: label {classes[wrong[0]]} is "
-                f"outside 0 to {num_classes - 1}. Set num_classes: the 2017 release has 4716, later ones 3862."
+                f"{self.index.place(video)}: label {classes[wrong[0]]} is outside 0 to {num_classes - 1}. "
+                "Set num_classes: the 2017 release has 4716, later ones 3862."
             )
-        return _ragged(classes, ends)
 
 
-def _ragged(values: np.ndarray, ends: Iterable[int]) -> Ragged:
-    return Ragged(torch.from_numpy(values), (torch.from_numpy(np.array(ends, np.int64)),))
+def _joined(labels: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:
+    return np.fromiter(chain.from_iterable(labels), np.int64), np.cumsum([0, *map(len, labels)])
+
+
+def _ragged(values: np.ndarray, offsets: Indices | list[int]) -> Ragged:
+    return Ragged(torch.from_numpy(values), (torch.from_numpy(np.array(offsets, np.int64)),))

@@ -47,7 +47,7 @@ def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -
 def _heat_map(axes: "Axes", values: Tensor) -> "AxesImage":
     axes.tick_params(labelsize=8)
     axes.set_facecolor("0.85")
-    return axes.imshow(values.float(), aspect="auto", cmap="RdBu_r", vmin=-2, vmax=2, interpolation="nearest")
+    return axes.imshow(values.float().numpy(), aspect="auto", cmap="RdBu_r", vmin=-2, vmax=2, interpolation="nearest")
 
 
 def _frames(batch: Batch, name: str, row: int) -> Tensor:

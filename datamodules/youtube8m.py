@@ -117,6 +117,11 @@ class YouTube8MDataModule(BaseDataModule):
             raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
         return None
 
+    @property
+    def indexes(self) -> dict[Split, SplitIndex]:
+        """The index of each open split. Its `faults` list what `skip_corrupt` left out."""
+        return {split: dataset.index for split, dataset in self.datasets.items() if isinstance(dataset, VideoDataset)}
+
     def prepare_split(self, split: Split) -> None:
         if self.files[split]:
             self._index(split).build()
@@ -131,7 +136,7 @@ class YouTube8MDataModule(BaseDataModule):
                 f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
             )
         if faults := index.faults:
-            more = "\n  ... (the dataset's index.faults has them all)" if len(faults) > 10 else ""
+            more = f"\n  ... (indexes[{split!r}].faults has them all)" if len(faults) > 10 else ""
             listed = "\n  ".join(faults[:10]) + more
             warnings.warn(f"Left {len(faults)} damaged part(s) out of the {split} split:\n  {listed}", stacklevel=2)
         num_classes = None if split == "predict" else self.num_classes
@@ -168,15 +173,12 @@ class YouTube8MDataModule(BaseDataModule):
             ) from error
         return SplitIndex(shards, self.storage, self.cache_dir, skip_corrupt=self.skip_corrupt)
 
-    def _indexes(self) -> dict[Split, SplitIndex]:
-        return {split: dataset.index for split, dataset in self.datasets.items() if isinstance(dataset, VideoDataset)}
-
     def _kinds(self) -> dict[str, RecordKind]:
-        return {f"the {split} split": index.kind for split, index in self._indexes().items()}
+        return {f"the {split} split": index.kind for split, index in self.indexes.items()}
 
     def _departures(self, kind: RecordKind) -> list[str]:
         departures = []
-        indexes = self._indexes()
+        indexes = self.indexes
         if kind.synthetic:
             departures.append("The data is synthetic.")
         elif kind.release not in _PUBLISHED_VIDEOS:

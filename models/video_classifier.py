@@ -126,7 +126,7 @@ class VideoClassifier(ReferenceModel):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         labels = batch["labels"]
         loss = functional.binary_cross_entropy_with_logits(self(batch), labels, reduction="sum") / len(labels)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        self.log_training_loss(loss, len(labels))
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:

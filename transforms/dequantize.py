@@ -1,15 +1,22 @@
 """Turns YouTube-8M's bytes back into the floats that they stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import length_mask
+
+_CACHED_ELEMENTS = 1 << 17  # so few floats are still in the processor's cache when the bias is added
+_THREAD_ELEMENTS = 1 << 21  # the least work that is worth a thread
+
+_Job = tuple[NDArray[np.uint8], NDArray[np.float32]]
 
 
 class Dequantize:
@@ -70,9 +77,13 @@ class Dequantize:
         return result
 
     def _dense(self, quantized: Tensor, mask: Tensor | None = None) -> Tensor:
-        values = recycled_empty(quantized.shape, torch.float32).copy_(quantized) if quantized.is_cpu else quantized
-        bias = torch.full((), self.bias, dtype=torch.float32, device=values.device)
-        values = torch.add(bias, values, alpha=self.scale, out=values if values.is_cpu else None)
+        if quantized.is_cpu:
+            values = recycled_empty(quantized.shape, torch.float32)
+            source, target = quantized.numpy().reshape(-1), values.numpy().reshape(-1)
+            pieces = [slice(start, start + _THREAD_ELEMENTS) for start in range(0, len(source), _THREAD_ELEMENTS)]
+            self._convert([(source[piece], target[piece]) for piece in pieces])
+        else:
+            values = torch.add(quantized.new_full((), self.bias, dtype=torch.float32), quantized, alpha=self.scale)
         if mask is None:
             return values
         return values.masked_fill_(~mask.view(*mask.shape, *[1] * (values.ndim - mask.ndim)), 0)
@@ -80,11 +91,30 @@ class Dequantize:
     def _padded(self, field: Ragged, size: int) -> Tensor:
         if not field.values.is_cpu:
             return self._dense(*field.to_padded(sizes=[size]))
-        # Video by video, the floats are still in the processor's cache when they are scaled.
         padded = recycled_empty((field.batch_size, size, *field.values.shape[1:]), torch.float32)
-        bias = torch.tensor(self.bias, dtype=torch.float32)
-        for row, (start, stop) in zip(padded, pairwise(field.offsets[0].tolist()), strict=True):
-            frames = row[: stop - start].copy_(field.values[start:stop])
-            torch.add(bias, frames, alpha=self.scale, out=frames)
-            row[stop - start :].zero_()
+        sequences = np.split(field.values.numpy(), field.offsets[0][1:].tolist())
+        self._convert([(frames.ravel(), row.ravel()) for frames, row in zip(sequences, padded.numpy(), strict=False)])
         return padded
+
+    def _convert(self, jobs: list[_Job]) -> None:
+        """Fills each target from its source, and then with zeros.
+
+        This is NumPy on plain threads, as torch would put an OpenMP barrier after each small step, and those take
+        milliseconds whenever another thread, such as a reader, holds one of the cores.
+        """
+        scale, bias = np.float32(self.scale), np.float32(self.bias)
+
+        def convert(share: list[_Job]) -> None:
+            for source, target in share:
+                for start in range(0, len(source), _CACHED_ELEMENTS):
+                    piece = source[start : start + _CACHED_ELEMENTS]
+                    floats = np.multiply(piece, scale, out=target[start : start + len(piece)])
+                    floats += bias
+                target[len(source) :].view(np.uint8).fill(0)
+
+        count = min(torch.get_num_threads(), sum(target.size for _, target in jobs) // _THREAD_ELEMENTS)
+        if count < 2:
+            convert(jobs)
+            return
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(convert, [jobs[first::count] for first in range(count)]))

@@ -1,6 +1,8 @@
 """Turns lists of class numbers into vectors of 0 and 1."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
@@ -28,15 +30,21 @@ class MultiHot:
             raise ValueError(f"MultiHot needs {self.field!r} as a Ragged with one list of classes an example.")
         if labels.values.is_floating_point() and len(labels.values):
             raise TypeError(f"MultiHot needs whole class numbers, but {self.field!r} is {labels.values.dtype}.")
-        classes, shape = labels.values.long(), (labels.batch_size, self.num_classes)
-        if classes.is_cpu:
-            numbers = classes.numpy()
-            if len(wrong := numbers[(numbers < 0) | (numbers >= self.num_classes)]):
-                raise ValueError(f"{self.field!r} holds class {wrong[0]}; expected 0 to {self.num_classes - 1}.")
-            hot = recycled_empty(shape, torch.float32).zero_()
-        else:
-            hot = classes.new_zeros(shape, dtype=torch.float32)
-        places = row_owners(labels.offsets[0], len(classes)) * self.num_classes + classes
-        in_range = (classes >= 0) & (classes < self.num_classes)
-        hot.view(-1).scatter_(0, places.where(in_range, hot.numel()), 1.0)
-        return batch | {self.field: hot}
+        classes, (offsets,) = labels.values.long(), labels.offsets
+        return batch | {self.field: (self._on_cpu if classes.is_cpu else self._on_device)(classes, offsets)}
+
+    def _on_cpu(self, classes: Tensor, offsets: Tensor) -> Tensor:
+        columns, counts = classes.numpy(), np.diff(offsets.numpy())
+        if len(wrong := columns[(columns < 0) | (columns >= self.num_classes)]):
+            raise ValueError(f"{self.field!r} holds class {wrong[0]}; expected 0 to {self.num_classes - 1}.")
+        hot = recycled_empty((len(counts), self.num_classes), torch.float32)
+        hot.numpy().view(np.uint8).fill(0)
+        hot.numpy()[np.arange(len(counts)).repeat(counts), columns] = 1
+        return hot
+
+    def _on_device(self, classes: Tensor, offsets: Tensor) -> Tensor:
+        hot = classes.new_zeros((len(offsets) - 1, self.num_classes), dtype=torch.float32)
+        places = row_owners(offsets, len(classes)) * self.num_classes + classes
+        # A wrong class goes past the end, where it trips the kernel's assertion, and not into a neighbour's row.
+        hot.view(-1).scatter_(0, places.where((classes >= 0) & (classes < self.num_classes), hot.numel()), 1.0)
+        return hot

@@ -1,5 +1,4 @@
 # YouTube-8M frames, AttentionCluster (57.8M parameters) on 100 sampled frames; Paddle's recipe.
-seed_everything: 0
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

@@ -1,5 +1,4 @@
 # YouTube-8M mean features, logistic regression; the recipe of Google's starter code.
-seed_everything: 0
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

@@ -1,5 +1,5 @@
 # YouTube-8M frames, attention LSTM (108.7M parameters); PaddleVideo's recipe, which ran on 8 GPUs.
-seed_everything: 0
+checkpoint_every_n_steps: 2000  # a checkpoint takes over 1 GB
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

@@ -1,5 +1,4 @@
 # YouTube-8M mean features, a mixture of two experts a class; the recipe of Google's starter code.
-seed_everything: 0
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

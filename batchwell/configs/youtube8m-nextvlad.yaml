@@ -1,5 +1,5 @@
 # YouTube-8M frames, NeXtVLAD (89.1M parameters); Paddle's recipe, which also sets --model.eigen_file.
-seed_everything: 0
+checkpoint_every_n_steps: 2000  # a checkpoint takes over 1 GB
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

@@ -2,10 +2,13 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
+import numpy as np
 from crc32c import crc32c
+from numpy.typing import NDArray
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -19,9 +22,12 @@ ReadRange = Callable[[int, int], bytes]
 """Takes an offset and a size, and returns those bytes of one file."""
 
 
+def _masked(crc: Any) -> Any:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
 def _checksum(data: bytes | memoryview) -> bytes:
-    crc = crc32c(data)
-    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+    return struct.pack("<I", _masked(crc32c(data)))
 
 
 @lru_cache(maxsize=4096)
@@ -47,6 +53,22 @@ def verified_payload(record: bytes | memoryview, size: int) -> memoryview:
     if record[:HEADER_BYTES] != _header(len(payload)) or record[-FOOTER_BYTES:] != _checksum(payload):
         raise ValueError("the record's checksum does not match its contents")
     return payload
+
+
+def join_if_sound(records: Sequence[bytes | memoryview], sizes: NDArray[np.int64]) -> bytes | None:
+    """The stored records end to end, if `verified_payload` would pass them all. For many small ones this is faster."""
+    data = b"".join(records)
+    if len(data) != sizes.sum():
+        return None
+    payload_sizes = sizes - HEADER_BYTES - FOOTER_BYTES
+    crcs = np.array([crc32c(record[HEADER_BYTES:-FOOTER_BYTES]) for record in records], np.uint32)
+    stored, ends = np.frombuffer(data, np.uint8), sizes.cumsum()[:, None]
+    headers, footers = (
+        stored[ends - sizes[:, None] + np.arange(HEADER_BYTES)],
+        stored[ends + np.arange(-FOOTER_BYTES, 0)],
+    )
+    sound = headers.tobytes() == b"".join(map(_header, payload_sizes.tolist()))
+    return data if sound and footers.tobytes() == _masked(crcs).astype("<u4").tobytes() else None
 
 
 def locate_records(read: ReadRange, file_size: int, on_damage: Callable[[int, str], None]) -> Iterator[tuple[int, int]]:

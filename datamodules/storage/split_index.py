@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 
 from batchwell.datamodules.formats.video_records import RecordKind
 from batchwell.datamodules.storage.cache import CacheEntry, MappedArray, digest
-from batchwell.datamodules.storage.ranges import REQUESTS_IN_FLIGHT, Range, Storage, is_url
+from batchwell.datamodules.storage.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.storage.shard_index import INDEX_VERSION, ShardIndex
 from batchwell.datamodules.storage.shards import Shard
 
@@ -77,11 +78,16 @@ class SplitIndex:
         """A digest of each record's size and each shard's first record."""
         return str(self._summary["fingerprint"])
 
-    def ranges(self, videos: NDArray[np.int64]) -> list[Range]:
-        """Where these videos are stored."""
+    def sizes(self, videos: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many bytes these videos' records take."""
+        return self._records.array["size"][videos].astype(np.int64)
+
+    def read(self, videos: NDArray[np.int64]) -> Iterator[bytes | memoryview]:
+        """These videos' records as they are stored, unchecked."""
         records = self._records.array[videos]
         files = map(self._files.__getitem__, (self._starts.searchsorted(videos, "right") - 1).tolist())
-        return list(zip(files, records["offset"].tolist(), records["size"].tolist(), strict=True))
+        ranges = zip(files, records["offset"].tolist(), records["size"].tolist(), strict=True)
+        return self.storage.read_many(ranges, remote=self.remote)
 
     def place(self, video: int) -> str:
         """Names a video's file and offset, for an error."""

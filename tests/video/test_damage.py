@@ -4,6 +4,7 @@ import gzip
 import re
 import tracemalloc
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_cut_and_altered_shards_never_give_a_wrong_video(tmp_path, level, skip_c
     for trial in range(60):
         damaged = mutated(data, rng, places)
         (tmp_path / f"{trial}.tfrecord").write_bytes(damaged)
-        whole = [data[start:stop] in damaged for start, stop in zip(offsets, offsets[1:], strict=False)]
+        whole = [data[start:stop] in damaged for start, stop in pairwise(offsets)]
         outcome = None
         try:
             found = contents(opened(tmp_path, train_files=f"{trial}.tfrecord", skip_corrupt=skip_corrupt).train_dataset)

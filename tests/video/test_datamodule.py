@@ -1,7 +1,8 @@
 import gzip
 import logging
-import os
 import pickle
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def test_training_mixes_the_shards_anew_each_epoch_and_drops_nothing(corpus):
     assert sorted(first) == sorted(second) == sorted(example["id"] for example in datamodule.train_dataset)
     assert len(set(first)) == 23
     assert first != second
-    assert sum(one[:6] != other[:6] for one, other in zip(first, first[1:], strict=False)) > 5
+    assert sum(one[:6] != other[:6] for one, other in pairwise(first)) > 5
 
 
 def test_predict_has_ids_and_no_labels_and_needs_no_other_split(corpus):
@@ -188,10 +189,14 @@ def test_few_files_are_open_at_once_and_none_afterwards(tmp_path):
     for number in range(80):
         write_shard(tmp_path / f"train{number}.tfrecord", made_up_videos(1))
     index = opened(tmp_path).train_dataset.index
-    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
-    records = index.storage.read_many(index.ranges(torch.arange(80).numpy()), remote=False)
-    assert max(len(os.listdir("/dev/fd")) for _ in records) <= before + 32  # noqa: PTH208
-    assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
+    records = index.read(torch.arange(80).numpy())
+    before = open_files()
+    assert max(open_files() for _ in records) <= before + 32
+    assert open_files() <= before
+
+
+def open_files():
+    return len(list(Path("/dev/fd").iterdir()))
 
 
 @pytest.mark.parametrize("options", [{}, {"pad": False, "dequantize": False}, {"level": "video"}], ids=str)

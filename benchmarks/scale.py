@@ -1,0 +1,131 @@
+"""YouTube-8M's index and plan at a tenth of its size and at full size: 3,844 shards, 3.9 million videos.
+
+Run `python -m benchmarks.scale` (Linux). The records are tiny, of one frame, and the shards are hard links to one file:
+each is indexed and opened on its own, but nothing waits for a disk. Each stage runs in a fresh process.
+"""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchwell.batch import Batch
+from batchwell.datamodules.youtube8m import YouTube8MDataModule
+from batchwell.models.metrics.youtube8m import YouTube8MMetrics
+from batchwell.synthetic.youtube8m import write_youtube8m
+from benchmarks.harness import peak_megabytes, table
+
+FULL_SHARDS = 3844
+VIDEOS_PER_SHARD = 1012
+FULL_SCORED_VIDEOS = 1_112_356
+BATCHES_READ = 400
+
+Figures = dict[str, float]
+
+_TARGETS = {
+    "setup, s": 10,
+    "An epoch's plan, s": 2,
+    "Index and plan, peak MB above imports": 300,
+    "Scoring, peak MB above imports": 1000,
+}
+
+
+def _datamodule(folder: Path, **options: Any) -> YouTube8MDataModule:
+    return YouTube8MDataModule(folder, val_files=None, cache_dir=folder / "cache", **options)
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _indexing(folder: Path) -> Figures:
+    return {
+        "prepare_data, first time, s": _seconds(_datamodule(folder).prepare_data),
+        "prepare_data, again, s": _seconds(_datamodule(folder).prepare_data),
+    }
+
+
+def _training(folder: Path) -> Figures:
+    imported, datamodule = peak_megabytes(), _datamodule(folder)
+    figures = {"setup, s": _seconds(lambda: datamodule.setup("fit")), "Videos": len(datamodule.train_dataset)}
+    loader = datamodule.train_dataloader()
+    figures["An epoch's plan, s"] = _seconds(lambda: next(iter(loader.sampler)))
+    for _ in islice(loader, BATCHES_READ):
+        pass
+    figures["Index and plan, peak MB above imports"] = peak_megabytes() - imported
+
+    index, before = datamodule.indexes["train"], _open_files()
+    records = index.read(next(iter(loader.sampler)).indices)
+    figures["Open files while reading a batch"] = max(_open_files() for _ in records) - before
+    return figures
+
+
+def _workers(folder: Path) -> Figures:
+    datamodule = _datamodule(folder, num_workers=1, multiprocessing_context="fork", transforms=[_note_private_memory])
+    datamodule.setup("fit")
+    megabytes = [batch["private_mb"] for batch in islice(datamodule.train_dataloader(), BATCHES_READ)]
+    return {
+        "A worker's private MB, after 20 batches": megabytes[19],
+        f"A worker's private MB, after {BATCHES_READ} batches": megabytes[-1],
+    }
+
+
+def _scoring(videos: int) -> Figures:
+    imported, metrics = peak_megabytes(), YouTube8MMetrics()
+    scores = torch.rand(1024, metrics.num_classes)
+    labels = scores + torch.rand_like(scores) / 100 > 1.006
+    for start in range(0, videos, len(scores)):
+        metrics.update(scores[: videos - start], labels[: videos - start])
+    return {
+        "Videos scored": videos,
+        "Computing the scores, s": _seconds(metrics.compute),
+        "Scoring, peak MB above imports": peak_megabytes() - imported,
+    }
+
+
+def _note_private_memory(batch: Batch) -> Batch:
+    kilobytes = re.findall(r"Private_Dirty:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[0]
+    return batch | {"private_mb": int(kilobytes) * 1024 / 1e6}
+
+
+def _open_files() -> int:
+    return len(list(Path("/proc/self/fd").iterdir()))
+
+
+def measure(share: float) -> Figures:
+    """All the figures, for this share of the full size."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, sizes = Path(name), {"train_videos": VIDEOS_PER_SHARD, "videos_per_shard": VIDEOS_PER_SHARD}
+        write_youtube8m(folder, level="frame", val_videos=0, test_videos=0, min_frames=1, max_frames=1, **sizes)
+        for number in range(1, round(share * FULL_SHARDS)):
+            os.link(folder / "train0000.tfrecord", folder / f"train{number:04d}.tfrecord")
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            stages = [pool.submit(stage, folder) for stage in (_indexing, _training, _workers)]
+            stages.append(pool.submit(_scoring, round(share * FULL_SCORED_VIDEOS)))
+            return {name: value for stage in stages for name, value in stage.result().items()}
+
+
+def main() -> None:
+    """Prints the table. A cost that grows linearly has a ratio of 10 or less."""
+    tenth, full = measure(0.1), measure(1)
+    rows = []
+    for name, value in full.items():
+        limit = _TARGETS.get(name)
+        target = f"under {limit:,}, {'met' if value < limit else '**missed**'}" if limit else ""
+        shown = [f"{figure:,.0f}" if figure >= 30 else f"{figure:.2g}" for figure in (tenth[name], value)]
+        rows.append([name, *shown, f"{value / tenth[name]:.1f}", target])
+    print(table("YouTube-8M at scale", ["", "A tenth", "Full size", "Ratio", "Target"], rows))
+
+
+if __name__ == "__main__":
+    main()
