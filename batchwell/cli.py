@@ -29,6 +29,7 @@ COMMANDS = {
 _NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # whole-batch reading is faster without them
     "The number of training batches",
+    "You called `self.log.*but have no logger",  # only fit keeps logs
     ".*LeafSpec.*is deprecated",  # within Lightning
 )
 
@@ -42,8 +43,10 @@ def main(args: Sequence[str] | None = None) -> None:
     if command not in COMMANDS:
         guesses = difflib.get_close_matches(command, COMMANDS, n=1) or COMMANDS
         _fail(f"There is no command {command!r}. Did you mean {' or '.join(guesses)}?", status=2)
-    with _plain_messages():
-        module = import_module(f"batchwell.commands.{COMMANDS[command][0]}")
+    module = import_module(f"batchwell.commands.{COMMANDS[command][0]}")
+    with _plain_messages(), warnings.catch_warnings():
+        for message in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
         try:
             module.main(command, options)
         except (ValueError, TypeError, OSError, ImportError, pickle.UnpicklingError) as error:
@@ -76,16 +79,21 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 @contextmanager
 def _plain_messages() -> Iterator[None]:
-    """Shows the library's log, and hides the warnings that a user can do nothing about."""
-    log, handler = logging.getLogger("batchwell"), logging.StreamHandler()
-    level = log.level
+    """Shows the library's log and each warning as a line of text, without Lightning's advertisements."""
+
+    def is_no_tip(record: logging.LogRecord) -> bool:
+        return "Tip:" not in str(record.msg)
+
+    log, lightning_log = logging.getLogger("batchwell"), logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    handler, level, format_warning = logging.StreamHandler(), log.level, warnings.formatwarning
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    lightning_log.addFilter(is_no_tip)
+    warnings.formatwarning = lambda message, *args, **kwargs: f"batchwell: warning: {message}\n"  # type: ignore[assignment]
     try:
-        with warnings.catch_warnings():
-            for message in _NEEDLESS_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            yield
+        yield
     finally:
-        log.removeHandler(handler)
+        warnings.formatwarning = format_warning
+        lightning_log.removeFilter(is_no_tip)
         log.setLevel(level)
+        log.removeHandler(handler)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 CHECKPOINT_VERSION = 1
@@ -100,11 +100,16 @@ class ReferenceModel(LightningModule, ABC):
         self._check_data()
         self._check_weights(checkpoint["state_dict"], saved["model"])
 
-    def _datamodule(self) -> Any:
+    @property
+    def attached_trainer(self) -> Trainer | None:
+        """The Trainer, or None where `trainer` would raise."""
         try:
-            return getattr(self.trainer, "datamodule", None)
-        except RuntimeError:  # not attached to a Trainer
+            return self.trainer
+        except RuntimeError:
             return None
+
+    def _datamodule(self) -> Any:
+        return getattr(self.attached_trainer, "datamodule", None)
 
     def _check_data(self) -> None:
         datamodule, spec = self._datamodule(), self.require_spec()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from batchwell.batch import Batch
 from batchwell.models.base import ReferenceModel, Spec
@@ -34,8 +35,10 @@ class VAE(ReferenceModel):
         k: Importance samples an image in training.
         hidden_sizes: The width of the tanh layers below each stochastic layer; by default 200, then 100.
         latent_sizes: Each stochastic layer's size; by default 50 for one layer, and 100 and 50 for two.
-        learning_rate: Adam's rate in the first of eight stages. It falls tenfold by the last.
-        schedule_epochs: Where the last stage ends. Stage i lasts 3^i epochs by default; other values rescale them all.
+        learning_rate: Adam's rate at the start.
+        schedule: The paper's eight `stages`, of 3^i epochs each, over which the rate falls tenfold; or a
+            `cosine` down to 0, which suits short runs.
+        schedule_epochs: Where the schedule ends. Another value than the default rescales all the stages.
         betas: Adam's decay rates, as in the paper. Its code used 0.99 for the first.
         eps: Adam's epsilon. The default equals the paper's 1e-4 on a loss summed over 20 images.
         val_samples: Importance samples an image for `val/nll`.
@@ -55,6 +58,7 @@ class VAE(ReferenceModel):
         hidden_sizes: list[int] | None = None,
         latent_sizes: list[int] | None = None,
         learning_rate: float = 1e-3,
+        schedule: Literal["stages", "cosine"] = "stages",
         schedule_epochs: int = STAGE_ENDS[-1],
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 5e-6,
@@ -65,10 +69,10 @@ class VAE(ReferenceModel):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="spec")
-        if objective not in get_args(Objective) or num_layers not in (1, 2):
-            raise ValueError(
-                f"objective is elbo, iwae or dreg and num_layers 1 or 2, but got {objective!r} and {num_layers}."
-            )
+        choices = {"num_layers": (1, 2), "objective": get_args(Objective), "schedule": ("stages", "cosine")}
+        for name, allowed in choices.items():
+            if self.hparams[name] not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, but got {self.hparams[name]!r}.")
         self.hidden_sizes = hidden_sizes or [200, 100][:num_layers]
         self.latent_sizes = latent_sizes or [100, 50][-num_layers:]
         for name, sizes in (("hidden_sizes", self.hidden_sizes), ("latent_sizes", self.latent_sizes)):
@@ -102,8 +106,12 @@ class VAE(ReferenceModel):
 
     @property
     def protocol(self) -> dict[str, Any]:
-        settings = ("num_layers", "objective", "k", "val_samples", "test_samples", "eval_seed")
-        return {"unit": "nats an image", **{name: self.hparams[name] for name in settings}}
+        return {
+            **{name: self.hparams[name] for name in ("num_layers", "objective", "k", "eval_seed")},
+            "unit": "nats an image",
+            "val_importance_samples": self.val_samples,
+            "test_importance_samples": self.test_samples,
+        }
 
     def forward(self, images: Tensor) -> Tensor:
         """Each image's training bound on its log-likelihood, `[B]`, with noise from torch's global generator."""
@@ -169,12 +177,14 @@ class VAE(ReferenceModel):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
-        fused = self.device.type == "cpu"  # on CUDA, the fused step cannot be clipped under mixed precision
+        # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
+        clips = bool(self.attached_trainer and self.attached_trainer.gradient_clip_val)
+        fused = self.device.type in ("cpu", "cuda") and not clips
         adam = torch.optim.Adam(
             self.parameters(), options["learning_rate"], options["betas"], options["eps"], fused=fused
         )
-        ends = [end * options["schedule_epochs"] / STAGE_ENDS[-1] for end in STAGE_ENDS[:-1]]
-        return [adam], [torch.optim.lr_scheduler.LambdaLR(adam, lambda epoch: 10 ** (-bisect_right(ends, epoch) / 7))]
+        schedule, num_epochs = options["schedule"], options["schedule_epochs"]
+        return [adam], [LambdaLR(adam, lambda epoch: _share_of_rate(schedule, epoch, num_epochs))]
 
     def _flat(self, images: Tensor) -> Tensor:
         self.require_spec()
@@ -196,6 +206,12 @@ class VAE(ReferenceModel):
             noise = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
             log_weights += [self.network.log_weights(images, part) for part in noise.to(images.device).split(rows, 1)]
         return log_mean_exp(torch.cat(log_weights, dim=1))
+
+
+def _share_of_rate(schedule: str, epoch: int, num_epochs: int) -> float:
+    if schedule == "cosine":
+        return (1 + math.cos(math.pi * min(epoch / num_epochs, 1))) / 2
+    return float(10 ** (-bisect_right(STAGE_ENDS[:-1], epoch * STAGE_ENDS[-1] / num_epochs) / 7))
 
 
 def _binary(images: Tensor) -> Tensor:

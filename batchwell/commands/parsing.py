@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,12 +19,16 @@ from batchwell.cli import COMMANDS
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
 
+_BOOKKEEPING = re.compile(
+    "Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with given|Expected a path|.*'NoneType'>"
+)
+
 
 class Parser(LightningArgumentParser):
     """A parser that reports a mistake without the screens of usage."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ValueError(message) from ex
+        raise ValueError(f"{_gist(message)}\nSee --help, and --model.help CLASS or --data.help CLASS.") from ex
 
 
 class BatchwellCLI(LightningCLI):
@@ -45,6 +50,7 @@ class BatchwellCLI(LightningCLI):
             sys.path.append(folder)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            warnings.filterwarnings("ignore", category=DeprecationWarning)  # jsonargparse's, at calls by Lightning
             super().__init__(
                 LightningModule,
                 LightningDataModule,
@@ -55,6 +61,7 @@ class BatchwellCLI(LightningCLI):
                 save_config_callback=None,
                 seed_everything_default=0,  # a random seed would make a requeued job refuse its own checkpoint
                 auto_configure_optimizers=False,  # it needs the parameters before the data has sized them
+                load_from_checkpoint_support=False,  # it would tie checkpoints to class paths and to jsonargparse
                 parser_class=Parser,
                 parser_kwargs={"prog": f"batchwell {command}", "description": COMMANDS[command][1]},
             )
@@ -108,6 +115,17 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
     return contents
+
+
+def _gist(message: str) -> str:
+    """The option and the reasons, out of jsonargparse's account of every type that it tried."""
+    keys = re.findall(r'Parser key "([^"]+)"', message)
+    if not keys:
+        return message
+    lines = (line.strip().removeprefix("- ") for line in message.splitlines())
+    reasons = dict.fromkeys(line for line in lines if line and not _BOOKKEEPING.match(line))
+    reason = "; ".join(reasons).replace("Expected a dot import path string:", "There is no class named")
+    return f"{'.'.join(dict.fromkeys(keys))}: {reason}"
 
 
 def _config_path(name: str) -> Path:

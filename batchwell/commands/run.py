@@ -71,7 +71,7 @@ class RunCLI(BatchwellCLI):
         given_types = {type(callback) for callback in given}
         callbacks = [*given, *(callback for callback in self._callbacks() if type(callback) not in given_types)]
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
-            callbacks.append(CalmProgressBar())
+            callbacks.insert(0, CalmProgressBar())  # first, so that it closes before the scores are printed
         if options.logger in (None, True):
             kwargs["logger"] = CSVLogger(self.folder.path, name="logs") if self.command == "fit" else False
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
@@ -90,6 +90,8 @@ class RunCLI(BatchwellCLI):
     def _callbacks(self) -> list[Callback]:
         options = self.config.trainer
         callbacks: list[Callback] = [ExactResume(), _StopEvaluationOnSigterm()]
+        if options.enable_checkpointing is not False:
+            callbacks += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
         if options.fast_dev_run:
             return callbacks
         callbacks += [ResultsWriter(), PictureWriter(), PredictionWriter()]
@@ -101,8 +103,6 @@ class RunCLI(BatchwellCLI):
             callbacks.append(
                 _OpenRun(self.folder, text, clear=self.config.overwrite and not self.folder.owns(self.checkpoint))
             )
-        if self.command == "fit" and options.enable_checkpointing is not False:
-            callbacks += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
         return callbacks
 
 

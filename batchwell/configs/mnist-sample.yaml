@@ -5,6 +5,8 @@ model:
     objective: iwae
     k: 5
     learning_rate: 2e-3
+    schedule: cosine
+    schedule_epochs: 60
     test_samples: 1000
 data:
   class_path: batchwell.datamodules.MNISTSampleDataModule
@@ -12,5 +14,5 @@ data:
     batch_size: 50
     eval_batch_size: 100
 trainer:
-  max_epochs: 40
+  max_epochs: 60
   check_val_every_n_epoch: 5
