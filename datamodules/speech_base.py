@@ -114,7 +114,7 @@ class BaseSpeechDataModule(BaseDataModule):
         known = [self._training] if self._training else [dataset.stored for dataset in self._speech().values()]
         if not known:
             raise ValueError("The symbols are not known yet. Call prepare_data() and setup(stage) first.")
-        return sorted({symbol for stored in known for symbol in stored.symbols})
+        return sorted({symbol for stored in known for symbol in stored.symbols}) or ["<unknown>"]
 
     @property
     def statistics(self) -> Statistics | None:

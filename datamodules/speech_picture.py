@@ -31,7 +31,7 @@ def draw_utterances(batch: Batch, figure: "Figure", phones: Sequence[str], optio
         image = shown[row, :length].T
         low, high = image.quantile(torch.tensor([0.02, 0.998])).tolist()
         extent = (0, length, 0, len(image))
-        axes.imshow(image, origin="lower", aspect="auto", cmap="magma", vmin=low, vmax=high, extent=extent)
+        axes.imshow(image.numpy(), origin="lower", aspect="auto", cmap="magma", vmin=low, vmax=high, extent=extent)
         axes.set_ylabel("mel bin" if "num_bins" in options else "feature")
         axes.set_title(batch["id"][row], loc="left", fontsize=9, fontweight="bold", parse_math=False)
         axes.spines[:].set_visible(False)

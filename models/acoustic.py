@@ -66,7 +66,12 @@ class AcousticModel(ReferenceModel):
         self.field(spec, "phonemes")
         if "phones" not in spec:
             raise ValueError(f"{type(self).__name__} needs the symbols of a speech datamodule, as spec['phones'].")
-        return {"frames of shape": shape[1:], "phones": spec["phones"], "scored phones": spec.get("scored_as")}
+        return {
+            "frames of shape": shape[1:],
+            "phones": spec["phones"],
+            "scored phones": spec.get("scored_as"),
+            "the transforms": [step for step in spec.get("feature_steps", ()) if step["options"]],
+        }
 
     def build(self, spec: Spec) -> None:
         options, shape = self.hparams, self.needs(spec)["frames of shape"]

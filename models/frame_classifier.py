@@ -35,6 +35,10 @@ class FrameClassifier(AcousticModel):
 
     def losses(self, logits: Ragged, batch: Batch) -> Tensor:
         scores, labels = _labelled_frames(logits, batch)
+        if (labels >= len(self.phones)).any():
+            raise ValueError(
+                f"frame_labels must be below {len(self.phones)}. Remove AddBoundaries, or what else shifts them."
+            )
         return torch.nn.functional.cross_entropy(scores.float(), labels, reduction="none")
 
     def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
