@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from batchwell.batch import Batch, Ragged
+from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.storage.utterances import UNALIGNED, Statistics, StoredUtterances
 from batchwell.transforms.pad import IGNORED_LABEL
@@ -80,7 +81,7 @@ class SpeechDataset(BatchDataset):
     def _gather(self, indices: Indices, starts: Indices, stops: Indices) -> torch.Tensor:
         """Copies each utterance into its range of rows, and zeroes the rest of that range."""
         source = self.stored.features.array
-        gathered = torch.empty(int(stops[-1]), source.shape[1], dtype=torch.float32)
+        gathered = recycled_empty((int(stops[-1]), source.shape[1]), torch.float32)
         rows = gathered.numpy()
         ranges = np.stack([self._frame_starts[indices], self.lengths[indices], starts, stops], axis=1)
         # One block copy an utterance is faster than any gather of single frames.

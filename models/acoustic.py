@@ -124,8 +124,8 @@ class AcousticModel(ReferenceModel):
         self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
 
     def training_step(self, batch: Batch) -> Tensor:
-        loss = self.loss(batch)
-        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        loss, features = self.loss(batch), batch["features"]
+        self.log_training_loss(loss, features.batch_size if isinstance(features, Ragged) else len(features))
         return loss
 
     def validation_step(self, batch: Batch) -> None:

@@ -75,6 +75,8 @@ def _check_header(path: Path, sound: "SoundFile", sphere_header: bytes) -> None:
         raise ValueError(
             f"{path} declares {sound.samplerate:,} Hz; expected {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}."
         )
+    if not sound.frames:
+        raise ValueError(f"{path} holds no samples. Copy it again, or remove it.")
     # libsndfile sizes a cut file by what is left of it, and tells only its log.
     count = re.search(rb"sample_count -i (\d+)", sphere_header)
     if count and int(count[1]) > sound.frames:

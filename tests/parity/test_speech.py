@@ -186,7 +186,11 @@ def batches_of_pool(params, sources, *steps):
 
 
 def pipeline_conv(params, sources, output):
-    to_channels = [ConvReshape(params["quaternion"]), StripBoundaries(NUM_PHONES), Transpose({"features": [0, 2, 3, 1]})]
+    to_channels = [
+        ConvReshape(params["quaternion"]),
+        StripBoundaries(NUM_PHONES),
+        Transpose({"features": [0, 2, 3, 1]}),
+    ]
     batches = batches_of_pool(params, sources)
     found = [as_conv_sources(Compose([Pad(), *to_channels])(batch)) for batch in batches]
     sizes = [batch["features"].batch_size for batch in batches]

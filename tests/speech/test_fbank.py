@@ -29,7 +29,13 @@ def assert_like_kaldi(samples, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"energy": False, "num_bins": 80}, {"sample_rate": 8000}, {"sample_rate": 22050}, {"frame_ms": 32, "hop_ms": 8}],
+    [
+        {},
+        {"energy": False, "num_bins": 80},
+        {"sample_rate": 8000},
+        {"sample_rate": 22050},
+        {"frame_ms": 32, "hop_ms": 8},
+    ],
 )
 def test_matches_kaldi(corpus, options):
     assert_like_kaldi(read_audio(corpus / f"{UTTERANCE}.WAV", 16_000), **options)

@@ -94,7 +94,9 @@ def test_gpu_matches_cpu(kind, encoder):
         for loss in losses:
             loss.backward()
         assert twin.predict_step(moved) == model.predict_step(batch)
-    found, expected = ([loss, *(w.grad for w in net.parameters())] for loss, net in zip(losses, (model, twin), strict=True))
+    found, expected = (
+        [loss, *(w.grad for w in net.parameters())] for loss, net in zip(losses, (model, twin), strict=True)
+    )
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, check_device=False)
 
 
@@ -138,13 +140,15 @@ def test_a_checkpoint_alone_transcribes_as_predict_does(corpus, own_corpus, kind
     data = TIMITDataModule(corpus, alignments=True, num_bins=23, **steps)
     expected = predictions(fitted(kind(encoder=encoder, **SMALL), data), data)
     assert all(expected)
-    ids = [example["id"] for example in data.test_dataset]
+    ids = [example["id"] for example in data.predict_dataset]
     assert [transcribe("model.ckpt", audio_of(corpus, name)) for name in ids] == expected
     loaded = kind.load_from_checkpoint("model.ckpt", weights_only=True)
     assert transcribe(loaded, audio_of(corpus, ids[0])) == expected[0]
 
     shutil.rmtree(own_corpus / "TRAIN")
-    untranscribed = write_manifest(own_corpus / "new.jsonl", [{"audio_filepath": str(audio_of(corpus, n))} for n in ids])
+    untranscribed = write_manifest(
+        own_corpus / "new.jsonl", [{"audio_filepath": str(audio_of(corpus, n))} for n in ids]
+    )
     for elsewhere in (
         TIMITDataModule(own_corpus, num_bins=23, **steps),
         SpeechDataModule(predict=untranscribed, num_bins=23, **steps),

@@ -102,7 +102,9 @@ def test_a_fuel_split_may_list_its_rows(hdf5):
         table = file.attrs["split"]
         table["indices"][:2] = file.create_dataset("rows", data=[4, 1]).ref
         file.attrs["split"] = table
-    sums = [example["features"].sum() for example in ready(FuelSpeechDataModule("copy.h5", normalize=False)).train_dataset]
+    sums = [
+        example["features"].sum() for example in ready(FuelSpeechDataModule("copy.h5", normalize=False)).train_dataset
+    ]
     assert sums == [EXPECTED["train"][row]["sum"] for row in (4, 1)]
 
 

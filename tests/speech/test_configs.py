@@ -1,0 +1,67 @@
+import json
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+from batchwell.cli import main
+from batchwell.transcription import transcribe
+from tests.parity.test_fuel_files import PYTABLES
+from tests.speech.helpers import manifest_of
+
+CONFIGS = sorted(
+    path.name.removesuffix(".yaml") for path in files("batchwell.configs").iterdir() if "timit" in path.name
+)
+SMALL = ["--model.hidden_size=8", "--model.num_layers=2", "--model.channels=4", "--trainer.max_epochs=1"]
+QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--trainer.default_root_dir=run"]
+
+
+def fit_test_and_predict(*arguments):
+    main(["fit", *arguments, *SMALL, *QUIET])
+    for command in ("test", "predict"):
+        main([command, "--config", "run/config.yaml"])
+    predictions = [json.loads(line) for line in Path("run/predictions.jsonl").read_text().splitlines()]
+    return json.loads(Path("run/results.json").read_text()), predictions
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_each_shipped_config_runs_on_the_synthetic_corpus(corpus, config):
+    results, predictions = fit_test_and_predict("--config", config, "--data.data_dir", str(corpus))
+    assert results["metrics"]["test/per"] > 0
+    assert (results["protocol"]["scoring"], results["protocol"]["scored_phones"]) == ("kaldi", 39)
+    assert results["protocol"]["synthetic"]
+    speaker, sentence = predictions[0]["id"].upper().split("_")
+    audio = next(corpus.glob(f"*/*/{speaker}/{sentence}.WAV"))
+    assert transcribe("run/checkpoints/last.ckpt", audio) == predictions[0]["phones"]
+
+
+def test_manifests_from_the_command_line(corpus, tmp_path):
+    manifest = manifest_of(corpus / "TRAIN", tmp_path / "m.jsonl")
+    splits = [f"--data.{split}={manifest}" for split in ("train", "val", "test")]
+    results, predictions = fit_test_and_predict("--model=SpeechCTC", "--data=SpeechDataModule", *splits)
+    assert not results["protocol"]["benchmark"]
+    assert [row["id"] for row in predictions] == [json.loads(line)["id"] for line in manifest.read_text().splitlines()]
+
+
+def test_the_originals_conventions_from_yaml():
+    Path("fuel.yaml").write_text(f"""
+model: {{class_path: SpeechCTC, init_args: {{encoder: conv, scoring: qcnn}}}}
+data:
+  class_path: FuelSpeechDataModule
+  init_args:
+    file: {json.dumps(str(PYTABLES))}
+    max_frames: 20
+    closing_rule: floor
+    transforms:
+      - {{class_path: batchwell.transforms.Normalize, init_args: {{mean: 0, std: [2]}}}}
+      - {{class_path: batchwell.transforms.WindowFeatures, init_args: {{size: 3, order: center_first, wrap: true}}}}
+      - {{class_path: batchwell.transforms.SortByLength}}
+    device_transforms:
+      - {{class_path: batchwell.transforms.UniformAlignment, init_args: {{remainder: unlabelled}}}}
+      - {{class_path: batchwell.transforms.FrameLabels, init_args: {{first_frame: second_label}}}}
+      - {{class_path: batchwell.transforms.ConvReshape, init_args: {{quaternion: true}}}}
+      - {{class_path: batchwell.transforms.Transpose, init_args: {{axes: {{alignment: [2, 0, 1]}}}}}}
+""")
+    results, predictions = fit_test_and_predict("--config", "fuel.yaml")
+    assert (results["protocol"]["scoring"], results["protocol"]["scored_phones"]) == ("qcnn", 40)
+    assert [row["id"] for row in predictions] == ["test_0", "test_1"]
