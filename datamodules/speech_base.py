@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack, cast
 
 from tqdm.auto import tqdm
 
@@ -23,7 +23,8 @@ from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.utterances import Statistics, StoredUtterances, Utterance
 from batchwell.datamodules.timit_protocol import PhoneSet, fold
 from batchwell.transforms.alignment import PadAlignment
-from batchwell.transforms.pad import IGNORED_LABEL, Pad
+from batchwell.transforms.compose import Transform
+from batchwell.transforms.pad import Pad
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -111,7 +112,7 @@ class BaseSpeechDataModule(BaseDataModule):
         if phones := self._adopted.get("phones") or self.declared_phones():
             return list(phones)
         # Without a training split these stand in until a checkpoint brings its own.
-        known = [self._training] if self._training else [dataset.stored for dataset in self._speech().values()]
+        known = [self._training] if self._training else [self._speech(split).stored for split in self.datasets]
         if not known:
             raise ValueError("The symbols are not known yet. Call prepare_data() and setup(stage) first.")
         return sorted({symbol for stored in known for symbol in stored.symbols}) or ["<unknown>"]
@@ -122,19 +123,22 @@ class BaseSpeechDataModule(BaseDataModule):
         own = self._training.statistics if self._training else None
         return self._adopted.get("statistics") or self.declared_statistics() or own if self.normalize else None
 
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        if self.trainer and self.trainer.state.fn != "fit" and self._learns_from_training():
+            with suppress(FileNotFoundError, IncompleteCorpusError):  # a checkpoint may yet stand in for it
+                self.prepare_split("train")
+
     def prepare_split(self, split: Split) -> None:
         if (source := self.source(split)) is None:
             return
 
         def write(folder: Path) -> None:
-            progress = tqdm(source.read(), f"Caching {split} features", source.size, leave=False, unit="utterance")
+            progress = tqdm(source.read(), f"Caching {split} features", source.size, leave=False, mininterval=1)
             with progress:
                 utterances.write_utterances(folder, progress, self._stored_normalization(split))
 
         self._entry(split, source).build(write)
-        if split != "train" and self._learns_from_training():
-            with suppress(FileNotFoundError, IncompleteCorpusError):  # a checkpoint may yet stand in for it
-                self.prepare_split("train")
 
     def load_split(self, split: Split) -> SpeechDataset | None:
         if (stored := self._open(split)) is None:
@@ -166,13 +170,11 @@ class BaseSpeechDataModule(BaseDataModule):
         self._serve()
 
     def steps(self, split: Split) -> Steps:
-        if not self.pad:
-            return Steps()
-        return Steps(decode=[Pad(fill={"alignment": IGNORED_LABEL}), *([PadAlignment()] if self.alignments else [])])
+        decode: list[Transform] = [] if self._speech(split).padded else [Pad()]
+        return Steps(decode=decode + [PadAlignment()] * self.alignments) if self.pad else Steps()
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
-        self.dataset(split)
-        dataset = self._speech()[split]
+        dataset = self._speech(split)
         if dataset.lacks:
             raise ValueError(dataset.lacks)
         if self.closing_rule == "floor" and self.max_frames is not None:
@@ -213,12 +215,13 @@ class BaseSpeechDataModule(BaseDataModule):
         source = self.source(split)
         return None if source is None else StoredUtterances(self._entry(split, source).open())
 
-    def _speech(self) -> dict[Split, SpeechDataset]:
-        return {split: dataset for split, dataset in self.datasets.items() if isinstance(dataset, SpeechDataset)}
+    def _speech(self, split: Split) -> SpeechDataset:
+        return cast(SpeechDataset, self.dataset(split))
 
     def _serve(self) -> None:
         statistics, numbers = self.statistics, {phone: number for number, phone in enumerate(self.phones)}
-        for split, dataset in self._speech().items():
+        for split in self.datasets:
+            dataset = self._speech(split)
             labels: dict[str, int | None] = {}
             for symbol in dataset.stored.symbols:
                 folded = fold(symbol, self.phone_set) if self.phone_set else symbol

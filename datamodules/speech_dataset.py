@@ -20,7 +20,7 @@ class SpeechDataset(BatchDataset):
     Args:
         stored: The cached split.
         alignments: Whether to give each frame's label, and that label's position.
-        padded: Whether `batch` pads the features as it gathers them, which saves the second copy that `Pad` would make.
+        padded: Whether `batch` pads as it gathers, which saves the second copy that `Pad` would make.
 
     Attributes:
         lacks: What the datamodule could not find out without a training split or a checkpoint, as a message.
@@ -55,56 +55,60 @@ class SpeechDataset(BatchDataset):
         return len(self.lengths)
 
     def read(self, indices: Indices) -> Batch:
-        offsets = _offsets(self.lengths[indices])
-        features = self._gather(indices, offsets[:-1], offsets[1:])
-        return {"features": Ragged(features, (torch.from_numpy(offsets),)), **self._labels_and_ids(indices)}
+        rows, frame_offsets = _ragged_rows(self._frame_starts, indices)
+        label_rows, label_offsets = _ragged_rows(self._label_starts, indices)
+        fields = {
+            "features": Ragged(self._frames(rows), (frame_offsets,)),
+            "phonemes": Ragged(torch.from_numpy(self._labels[label_rows]), (label_offsets,)),
+        }
+        if self.alignments:
+            for name, values in self._framewise(rows, np.repeat(indices, self.lengths[indices])).items():
+                fields[name] = Ragged(torch.from_numpy(values), (frame_offsets,))
+        return {**fields, "id": self._ids(indices)}
 
     def batch(self, indices: Indices) -> Batch:
         if not self.padded:
             return super().batch(indices)
-        lengths = self.lengths[indices]
-        steps = np.arange(lengths.max())
-        starts = np.arange(len(indices)) * len(steps)
-        return {
-            "features": self._gather(indices, starts, starts + len(steps)).view(len(indices), len(steps), -1),
-            **self._labels_and_ids(indices),
-            "index": torch.from_numpy(indices.astype(np.int64)),
-            "features_lengths": torch.from_numpy(lengths),
-            "features_mask": torch.from_numpy(steps < lengths[:, None]),
-        }
+        rows, lengths, real = _padded_rows(self._frame_starts, indices)
+        label_rows, counts, labelled = _padded_rows(self._label_starts, indices)
+        fields = {"phonemes": self._labels.take(label_rows, mode="clip") * labelled}
+        sizes = {"features": (lengths, real), "phonemes": (counts, labelled)}
+        if self.alignments:
+            for name, values in self._framewise(rows, indices[:, None]).items():
+                fields[name], sizes[name] = np.where(real, values, IGNORED_LABEL), (lengths.copy(), real.copy())
+        batch: Batch = {name: torch.from_numpy(values) for name, values in fields.items()}
+        batch["id"], batch["index"] = self._ids(indices), torch.from_numpy(indices.astype(np.int64))
+        for name, (own_lengths, mask) in sizes.items():
+            batch[f"{name}_lengths"], batch[f"{name}_mask"] = torch.from_numpy(own_lengths), torch.from_numpy(mask)
+        features = self._frames(rows)
+        features.numpy()[~real] = 0
+        return {"features": features, **batch}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if self.lacks:
             raise ValueError(self.lacks)
-        return {name: value for name, value in super().__getitem__(index).items() if not name.startswith("features_")}
+        example = super().__getitem__(index)
+        return {name: value for name, value in example.items() if not name.endswith(("_lengths", "_mask"))}
 
-    def _gather(self, indices: Indices, starts: Indices, stops: Indices) -> torch.Tensor:
-        """Copies each utterance into its range of rows, and zeroes the rest of that range."""
+    def _frames(self, rows: Indices) -> torch.Tensor:
         source = self.stored.features.array
-        gathered = recycled_empty((int(stops[-1]), source.shape[1]), torch.float32)
-        rows = gathered.numpy()
-        ranges = np.stack([self._frame_starts[indices], self.lengths[indices], starts, stops], axis=1)
-        # One block copy an utterance is faster than any gather of single frames.
-        for first, length, start, stop in ranges.tolist():
-            frames, target = source[first : first + length], rows[start : start + length]
-            if self._rescaling is None:
-                target[:] = frames
-            else:
-                np.divide(np.subtract(frames, self._rescaling[0], out=target), self._rescaling[1], out=target)
-            rows[start + length : stop] = 0
-        return gathered
+        frames = recycled_empty((*rows.shape, source.shape[1]), torch.float32)
+        # One call, which releases the GIL throughout. In any other mode it would go through a buffer.
+        gathered = source.take(rows, 0, frames.numpy(), mode="clip")
+        if self._rescaling is not None:
+            gathered -= self._rescaling[0]
+            gathered /= self._rescaling[1]
+        return frames
 
-    def _labels_and_ids(self, indices: Indices) -> Batch:
-        rows, offsets = _rows(self._label_starts, indices)
-        fields: Batch = {"phonemes": Ragged(torch.from_numpy(self._labels[rows]), offsets)}
-        if self.alignments and self.stored.positions is not None:
-            rows, offsets = _rows(self._frame_starts, indices)
-            positions = self.stored.positions.array[rows]
-            columns = positions + np.repeat(self._stored_label_starts[indices], self.lengths[indices])
-            columns[positions == UNALIGNED] = -1
-            for name, values in zip(("frame_labels", "alignment"), self._frame_table, strict=True):
-                fields[name] = Ragged(torch.from_numpy(values[columns]), offsets)
-        return {**fields, "id": [self.stored.ids[index] for index in indices.tolist()]}
+    def _framewise(self, rows: Indices, owners: Indices) -> dict[str, Indices]:
+        """The label and the label position of stored frames, which belong to the utterances `owners`."""
+        assert self.stored.positions is not None
+        positions = self.stored.positions.array[rows]
+        columns = np.where(positions == UNALIGNED, -1, positions + self._stored_label_starts[owners])
+        return {"frame_labels": self._frame_table[0, columns], "alignment": self._frame_table[1, columns]}
+
+    def _ids(self, indices: Indices) -> list[str]:
+        return [self.stored.ids[index] for index in indices.tolist()]
 
 
 def _offsets(counts: NDArray[Any]) -> Indices:
@@ -113,10 +117,18 @@ def _offsets(counts: NDArray[Any]) -> Indices:
     return offsets
 
 
-def _rows(starts: Indices, indices: Indices) -> tuple[Indices, tuple[torch.Tensor]]:
+def _ragged_rows(starts: Indices, indices: Indices) -> tuple[Indices, torch.Tensor]:
     counts = starts[indices + 1] - starts[indices]
     offsets = _offsets(counts)
-    return np.repeat(starts[indices] - offsets[:-1], counts) + np.arange(offsets[-1]), (torch.from_numpy(offsets),)
+    return np.repeat(starts[indices] - offsets[:-1], counts) + np.arange(offsets[-1]), torch.from_numpy(offsets)
+
+
+def _padded_rows(starts: Indices, indices: Indices) -> tuple[Indices, Indices, NDArray[np.bool_]]:
+    """The rows `[B, T]` of each sequence, whose last is repeated as padding; the lengths; the mask."""
+    first, stop = starts[indices], starts[indices + 1]
+    lengths = stop - first
+    rows = first[:, None] + np.arange(lengths.max())
+    return np.minimum(rows, stop[:, None] - 1), lengths, rows < stop[:, None]
 
 
 def _rescaling(applied: Statistics | None, wanted: Statistics | None) -> NDArray[np.float32] | None:

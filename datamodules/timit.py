@@ -93,24 +93,24 @@ class TIMITDataModule(BaseSpeechDataModule):
         return self._phones
 
     def source(self, split: Split) -> Source:
-        chosen = self.splits.choose(find_utterances(self.data_dir), split, self.data_dir)
+        chosen = self.splits.choose(self._corpus or find_utterances(self.data_dir), split, self.data_dir)
         paths = [files.both() for files in chosen]
         ids = [files.id for files in chosen]
         return Source([path for pair in paths for path in pair], ids, len(ids), lambda: map(self._read, chosen))
 
     def load_split(self, split: Split) -> SpeechDataset | None:
-        dataset = super().load_split(split)
-        self._corpus = find_utterances(self.data_dir)
-        if not self.datasets and (departures := self._departures()):
-            log.warning("Scores on this data are not comparable with published ones. %s", " ".join(departures))
-        return dataset
+        if not self._corpus:
+            self._corpus = find_utterances(self.data_dir)
+            if departures := self._departures():
+                log.warning("Scores on this data are not comparable with published ones. %s", " ".join(departures))
+        return super().load_split(split)
 
     def describe_protocol(self) -> dict[str, Any]:
         rules = {**self.splits.options, "phone_set": self.phone_set}
         return {"dataset": "TIMIT", **rules, "synthetic": self._is_synthetic(), "departures": self._departures()}
 
     def _is_synthetic(self) -> bool:
-        return any(is_synthetic(files.labels) for files in self._corpus[:1] if files.labels)
+        return any(is_synthetic(files.folder) for files in self._corpus[:1])
 
     def _departures(self) -> list[str]:
         return ["The corpus is synthetic."] * self._is_synthetic() + self.splits.departures(self._corpus)

@@ -18,13 +18,14 @@ _SENTENCE = re.compile(r"s[aix]\d+")
 
 
 class TimitFiles(NamedTuple):
-    """The files of one utterance. Either may be missing, which matters only if its split is used."""
+    """The file names of one utterance. Either may be missing, which matters only if its split is used."""
 
     speaker: str
     sentence: str
     under_test: bool
-    labels: Path | None
-    audio: Path | None
+    folder: Path
+    labels: str | None
+    audio: str | None
 
     @property
     def id(self) -> str:
@@ -33,15 +34,12 @@ class TimitFiles(NamedTuple):
 
     def both(self) -> tuple[Path, Path]:
         """The label file and the audio file, or an error that says which is missing."""
-        if self.labels is None:
+        if self.labels is None or self.audio is None:
+            lone, lacking = (self.audio, ".PHN") if self.labels is None else (self.labels, "audio")
             raise IncompleteCorpusError(
-                f"{self.audio} has no .PHN file beside it. Copy that again, or remove the audio."
+                f"{self.folder / str(lone)} has no {lacking} file beside it. Copy that again, or remove this one."
             )
-        if self.audio is None:
-            raise IncompleteCorpusError(
-                f"{self.labels} has no audio file beside it. Copy that again, or remove the labels."
-            )
-        return self.labels, self.audio
+        return self.folder / self.labels, self.folder / self.audio
 
 
 def find_utterances(root: Path) -> list[TimitFiles]:
@@ -52,7 +50,7 @@ def find_utterances(root: Path) -> list[TimitFiles]:
             first = found.setdefault(files.id, files)
             if first is not files:
                 raise ValueError(
-                    f"Found {files.id} twice, at {first.labels or first.audio} and {files.labels or files.audio}. "
+                    f"Found {files.id} twice, in {first.folder} and {files.folder}. "
                     "Set data_dir to one copy of the corpus."
                 )
     if not any(files.labels for files in found.values()):
@@ -64,16 +62,17 @@ def find_utterances(root: Path) -> list[TimitFiles]:
     return [found[key] for key in sorted(found)]
 
 
-def is_synthetic(audio: Path) -> bool:
-    """Whether a file belongs to a corpus that `write_timit` made."""
-    return any((folder / SYNTHETIC_MARKER).exists() for folder in audio.parents[:4])
+def is_synthetic(speaker_folder: Path) -> bool:
+    """Whether a folder belongs to a corpus that `write_timit` made."""
+    return any((folder / SYNTHETIC_MARKER).exists() for folder in speaker_folder.parents[:3])
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    visited = set()
+    visited, deepest = set(), len(root.absolute().parts) + MAX_DEPTH
     for top, subfolders, names in os.walk(root.absolute(), followlinks=True):
-        folder, identity = Path(top), os.path.realpath(top)
-        deeper = identity not in visited and len(folder.parts) - len(root.absolute().parts) < MAX_DEPTH
+        folder = Path(top)
+        identity = os.path.realpath(top)  # links may lead to a folder twice, or in a circle
+        deeper = identity not in visited and len(folder.parts) < deepest
         subfolders[:] = sorted(name for name in subfolders if deeper and not name.startswith((".", "__MACOSX")))
         if identity not in visited:
             visited.add(identity)
@@ -95,6 +94,5 @@ def _utterances_in(folder: Path, names: list[str]) -> Iterator[TimitFiles]:
             audio += [name for ending, name in endings.items() if not ending.startswith(_TEXT_ENDINGS)]
         elif not (audio and _SENTENCE.fullmatch(sentence)):
             continue
-        labels = folder / endings["phn"] if "phn" in endings else None
         name = speaker[1] if speaker else folder.name.lower()
-        yield TimitFiles(name, sentence, under_test, labels, folder / audio[0] if audio else None)
+        yield TimitFiles(name, sentence, under_test, folder, endings.get("phn"), audio[0] if audio else None)
