@@ -19,7 +19,9 @@ def whole_corpus():
     under_test = held_out + [f"test{n}" for n in range(counts["complete_test"] - len(held_out))]
     speakers = [(name, True) for name in under_test] + [(f"train{n}", False) for n in range(counts["train"])]
     sentences = PROTOCOL["excluded_sentences"] + [f"sx{n}" for n in range(8)]
-    return [TimitFiles(name, sentence, test, Path(), "a.phn", "a.wav") for name, test in speakers for sentence in sentences]
+    return [
+        TimitFiles(name, sentence, test, Path(), "a.phn", "a.wav") for name, test in speakers for sentence in sentences
+    ]
 
 
 @pytest.mark.parametrize("size", [61, 48, 39])

@@ -64,4 +64,4 @@ data:
 """)
     results, predictions = fit_test_and_predict("--config", "fuel.yaml")
     assert (results["protocol"]["scoring"], results["protocol"]["scored_phones"]) == ("qcnn", 40)
-    assert [row["id"] for row in predictions] == ["test_0", "test_1"]
+    assert {row["index"]: row["id"] for row in predictions} == {0: "test_0", 1: "test_1"}
