@@ -134,7 +134,9 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
     ]
     lines += [
         "    download: false",
-        "    transforms: [{class_path: PerExample, init_args: {transform: {class_path: torchvision.transforms.v2.CenterCrop, init_args: {size: 20}}}}]",
+        "    transforms:",
+        "    - class_path: PerExample",
+        "      init_args: {transform: {class_path: torchvision.transforms.v2.CenterCrop, init_args: {size: 20}}}",
     ]
     Path("data").rename("données 1")
     Path("mon essai é.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))

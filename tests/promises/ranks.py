@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 # Each rank is forked from a server that has done the slow imports once.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.promises.jobs", "torch._dynamo"])
+_context.set_forkserver_preload(["batchwell.commands.run", "batchwell.models", "pytest", "torch._dynamo"])
 
 
 def free_port():

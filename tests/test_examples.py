@@ -1,0 +1,54 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.core.numbers import ready
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Starting from v1.9.0")  # both within LightningCLI
+def test_own_module_and_cli(monkeypatch):
+    flags = ["--data=MNISTSampleDataModule", "--data.batch_size=100", "--trainer.max_epochs=2", "--trainer.devices=1"]
+    monkeypatch.setattr(sys, "argv", ["own_module_and_cli.py", "fit", *flags])
+    assert run("own_module_and_cli")["cli"].trainer.callback_metrics["val/accuracy"] > 0.8
+
+
+def test_plain_loop():
+    nlls = run("plain_loop")["nlls"]
+    assert nlls[-1] < nlls[0] < 206  # what independent pixels score
+
+
+def test_stock_dataloader():
+    images = run("stock_dataloader")["batch"]["image"]
+    assert (images.shape, images.unique().tolist()) == ((32, 1, 28, 28), [0, 1])
+
+
+def test_torchvision_transform():
+    example = run("torchvision_transform")
+    images = example["batch"]["image"]
+    plain = next(iter(ready(type(example["data"])(), "fit").train_dataloader()))["image"]
+    assert torch.equal(images, example["again"]["image"])
+    assert not torch.equal(images, plain)
+
+
+def test_hugging_face():
+    assert run("hugging_face")["scores"]["test/accuracy"] > 0.95
+
+
+def test_new_dataset(tmp_path):
+    rows = np.arange(21.0).reshape(7, 3)
+    np.savetxt(tmp_path / "train.csv", rows, delimiter=",")
+    datamodule = ready(run("new_dataset")["TableDataModule"](tmp_path, batch_size=4))
+    batches = list(datamodule.train_dataloader())
+    assert [len(batch["index"]) for batch in batches] == [4, 3]
+    assert all(np.array_equal(batch["target"], rows[batch["index"], 2]) for batch in batches)
+    assert datamodule.spec["fields"]["features"]["shape"] == [2]

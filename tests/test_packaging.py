@@ -1,0 +1,75 @@
+"""The package as users install it, offline: its dependencies come from the test environment."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ("datamodules", "transforms", "models")
+PIP = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the tree, since building writes into it."""
+    copy = tmp_path / "source"
+    for folder in ("batchwell", *FOLDERS):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def assert_the_main_job_runs(site, work):
+    (work / "models").mkdir(parents=True)
+    (work / "models" / "__init__.py").write_text(
+        "import batchwell.models\n"
+        f"assert batchwell.models.__file__.startswith({str(site)!r})\n"
+        "class Mine(batchwell.models.VAE): pass\n"
+    )
+    options = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    flags = [
+        "--model=models.Mine",
+        "--trainer.max_epochs=1",
+        "--trainer.check_val_every_n_epoch=1",
+        "--trainer.devices=1",
+    ]
+    run(sys.executable, site / "bin" / "batchwell", "fit", "--config=mnist-sample", *flags, **options)
+    assert json.loads((work / "runs" / "mnist-sample" / "results.json").read_text())["metrics"]["val/nll"] < 206
+
+
+def test_the_wheel_holds_the_whole_tree_and_runs_beside_a_users_models(source, tmp_path):
+    expected = {
+        path.relative_to(source).as_posix()
+        for folder in ("batchwell", *FOLDERS)
+        for path in (source / folder).rglob("*")
+        if path.is_file()
+    }
+    expected = {name if name.startswith("batchwell/") else f"batchwell/{name}" for name in expected}
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)  # by way of the sdist
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+    run(*PIP, "--target", tmp_path / "site", wheel)
+    assert_the_main_job_runs(tmp_path / "site", tmp_path / "work")
+
+
+@pytest.mark.matrix
+def test_an_install_from_git_runs(source, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy the tree"]):
+        run("git", *command, cwd=source)
+    run(*PIP, "--target", tmp_path / "site", f"git+{source.as_uri()}")
+    assert_the_main_job_runs(tmp_path / "site", tmp_path / "work")
