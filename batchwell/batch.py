@@ -152,9 +152,10 @@ class Ragged(NamedTuple):
             raise ValueError(f"The function must keep the {len(self.values)} rows, but gave {list(values.shape)}.")
         return Ragged(values, self.offsets)
 
-    def to(self, device: torch.device | str) -> Ragged:
-        """Moves the tensors to a device."""
-        return Ragged(move(self.values, device), tuple(move(level, device) for level in self.offsets))
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Ragged:
+        """Moves the tensors. Only a move onto a CUDA device can be non-blocking."""
+        values, *offsets = (move(tensor, device, non_blocking) for tensor in (self.values, *self.offsets))
+        return Ragged(values, tuple(offsets))
 
 
 class Sparse(NamedTuple):
@@ -227,10 +228,10 @@ class Sparse(NamedTuple):
         """Applies a function to the entries' values."""
         return self._replace(weights=Ragged(self._weights(), ()).map(function).values)
 
-    def to(self, device: torch.device | str) -> Sparse:
-        """Moves the tensors to a device."""
-        indices, levels = Ragged(self.indices, self._levels()).to(device)
-        weights = None if self.weights is None else move(self.weights, device)
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Sparse:
+        """Moves the tensors. Only a move onto a CUDA device can be non-blocking."""
+        indices, levels = Ragged(self.indices, self._levels()).to(device, non_blocking)
+        weights = None if self.weights is None else move(self.weights, device, non_blocking)
         return Sparse(indices, weights, levels[-1], self.num_columns, levels[:-1])
 
     def _levels(self) -> Offsets:

@@ -18,9 +18,9 @@ _BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence
 _NUMPY_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 
 
-def move(tensor: Tensor, device: torch.device | str) -> Tensor:
+def move(tensor: Tensor, device: torch.device | str, non_blocking: bool = True) -> Tensor:
     """Moves a tensor, without waiting where that is safe: on the way to a CUDA device."""
-    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+    return tensor.to(device, non_blocking=non_blocking and torch.device(device).type == "cuda")
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

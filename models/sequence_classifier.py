@@ -97,7 +97,7 @@ class SequenceClassifier(ReferenceModel):
             self.encoders, widths = nn.ModuleList([lstm]), [lstm.output_size]
         self.output = MultiLinear(widths, num_classes)
         self.val_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
-        self.test_accuracy = self.val_accuracy.clone()
+        self.test_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of each class, `[B, classes]`."""

@@ -122,6 +122,7 @@ def test_containers_survive_pickling_moves_and_precision_casts():
         assert x.values.dtype == rows.weights.dtype == dtype
         assert all(t.is_meta and t.dtype == torch.int64 for t in (*x.offsets, *rows.offsets, rows.indices))
         assert rows.num_columns == 4
+    assert all(field.to("meta", non_blocking=True).lengths.is_meta for field in batch.values())
 
 
 def test_pad_gives_lengths_and_masks_on_two_levels():
