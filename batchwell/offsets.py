@@ -45,6 +45,8 @@ def offsets_at(offsets: Offsets, level: int) -> Tensor:
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
+    if lengths.is_cpu:  # torch would wake its threads for a large mask, and they then spin on the readers' cores
+        return torch.from_numpy(np.arange(size) < lengths.numpy()[..., None])
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
 
 
