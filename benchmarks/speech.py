@@ -79,6 +79,7 @@ def lhotse_epoch(folder: Path, by_hand: bool) -> Work:
     from lhotse import CutSet, Features, MonoCut, NumpyFilesWriter
     from lhotse.dataset import DynamicBucketingSampler, PrecomputedFeatures
 
+    warnings.filterwarnings("ignore", ".*eagerly read CutSet")  # a lazy one would parse its manifest in every epoch
     cuts, labels, strategy = [], [], PrecomputedFeatures()
     with NumpyFilesWriter(folder / f"lhotse-{by_hand}") as writer:
         for number, example in enumerate(_datamodule(folder).train_dataset):  # type: ignore[arg-type, var-annotated]
@@ -105,7 +106,12 @@ def copy_epoch(folder: Path) -> Work:
     frames = torch.cat([example["features"] for example in _examples(_datamodule(folder))])
     blocks, buffer = frames.numpy(), np.empty((10_000, frames.shape[1]), np.float32)
     parts = np.split(blocks, range(len(buffer), len(blocks), len(buffer)))
-    return Work(lambda: [np.copyto(buffer[: len(part)], part) for part in parts])
+
+    def one_pass() -> None:
+        for part in parts:
+            buffer[: len(part)] = part
+
+    return Work(one_pass)
 
 
 def our_fbank(folder: Path) -> Work:

@@ -194,7 +194,7 @@ class BaseSpeechDataModule(BaseDataModule):
         }
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
-        draw_utterances(batch, figure, self.phones, self.feature_options)
+        draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.phones, self.feature_options)
 
     def _all_feature_options(self) -> dict[str, Any]:
         return {**self.feature_options, "normalize": self.normalize}

@@ -90,6 +90,11 @@ class SpeechDataset(BatchDataset):
         example = super().__getitem__(index)
         return {name: value for name, value in example.items() if not name.endswith(("_lengths", "_mask"))}
 
+    def positions(self, index: int) -> Indices | None:
+        """The label position of each frame of one utterance, whether or not batches hold alignments."""
+        rows = np.arange(*self._frame_starts[index : index + 2])
+        return None if self.stored.positions is None else self._framewise(rows, np.array([index]))["alignment"]
+
     def _frames(self, rows: Indices) -> torch.Tensor:
         source = self.stored.features.array
         frames = recycled_empty((*rows.shape, source.shape[1]), torch.float32)

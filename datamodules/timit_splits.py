@@ -85,5 +85,4 @@ class TimitSplits:
 
 
 def _speaker_names(names: Sequence[str]) -> list[str]:
-    # A lone string is a sequence too, but of letters.
     return sorted({name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)})

@@ -46,6 +46,7 @@ def test_symbols_come_from_the_training_manifest_at_any_stage(recordings):
     data = ready(SpeechDataModule(recordings("train", "ʃ b", "", "a"), test=recordings("test", "ʃ ʃ a")), "test")
     assert data.phones == data.spec["scored_as"] == ["a", "b", "ʃ"]
     assert data.test_dataset[0]["phonemes"].tolist() == [2, 2, 0]
+    assert data.plot(next(iter(data.test_dataloader()))).axes[0].get_title("right") == "ʃ ʃ a"
 
 
 def test_a_symbol_outside_the_training_set_is_named(recordings):

@@ -254,14 +254,14 @@ def test_mistaken_options_are_named(corpus, options, message):
         ready(TIMITDataModule(**{"data_dir": corpus, **options}), "fit")
 
 
-@pytest.mark.parametrize("options", [{"alignments": True}, {"alignments": True, "pad": False}, {}])
+@pytest.mark.parametrize("options", [{}, {"alignments": True, "pad": False}])
 def test_the_picture_names_each_phone(corpus, options):
     data = ready(TIMITDataModule(corpus, phone_set=61, **options))
     figure = data.plot(next(iter(data.val_dataloader())))
     figure.savefig("batch.png", dpi=30)
     axes, first = figure.axes[0], data.val_dataset[0]
-    ticks = [label.get_text() for top in axes.child_axes for label in top.get_xticklabels()]
-    assert (ticks or axes.get_title("right").split()) == [data.phones[label] for label in first["phonemes"]]
+    ticks = [label.get_text().strip() for top in axes.child_axes for label in top.get_xticklabels()]
+    assert ticks == [data.phones[label] for label in first["phonemes"]]
     assert np.array_equal(axes.images[0].get_array(), first["features"][:, 1:41].T.numpy())
 
 
