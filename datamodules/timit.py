@@ -43,7 +43,7 @@ class TIMITDataModule(BaseSpeechDataModule):
         closing_rule: `floor` closes a batch only once it has reached `max_frames`, as Fuel's MaximumFrameCache does.
         phone_set: The phones to train on. Folding to 48 or 39 drops q.
         test_set: The 24 core test speakers, or all 168, among whom are the development speakers.
-        val_speakers: Other speakers to validate on, as a list or between commas: `fvmh0,maeb0`. They leave the other splits.
+        val_speakers: Other speakers to validate on, such as `fvmh0,maeb0`. They leave the other splits.
         test_speakers: Other speakers to test on. They leave the other splits.
         include_sa: Whether to keep the two sentences that every speaker reads.
         num_bins: The number of mel bins.

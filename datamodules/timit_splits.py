@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from batchwell.datamodules.formats.audio import IncompleteCorpusError
 from batchwell.datamodules.formats.timit_tree import TimitFiles
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.timit_protocol import CORE_TEST_SPEAKERS, DEV_SPEAKERS, NUM_SPEAKERS, SA_SENTENCES
@@ -44,7 +45,9 @@ class TimitSplits:
         # A misspelt test speaker would stay in training, so that split checks both lists.
         for name in self.named if split == "train" else self.named.keys() & {split}:
             if absent := sorted({*self.named[name]} - {*present}):
-                raise ValueError(f"{name}_speakers names {', '.join(absent)}, but {root} has only {listing}.")
+                raise IncompleteCorpusError(
+                    f"{name}_speakers names {', '.join(absent)}, but {root} has only {listing}."
+                )
         if chosen := self._members(corpus, split):
             return chosen
         raise FileNotFoundError(

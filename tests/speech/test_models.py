@@ -3,6 +3,7 @@ import math
 import shutil
 from itertools import groupby, product
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -86,14 +87,14 @@ def test_labels_beyond_the_phones_are_refused(kind):
 
 @pytest.mark.gpu
 @each_model
-def test_gpu_matches_cpu(kind, encoder):
+def test_gpu_matches_cpu(kind, encoder, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, batch = kind(encoder=encoder, spec=SPEC, **SMALL), Pad()(channel_batch())
     twin, moved = copy.deepcopy(model).cuda(), move_data_to_device(batch, "cuda")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        losses = [model.loss(batch), twin.loss(moved)]
-        for loss in losses:
-            loss.backward()
-        assert twin.predict_step(moved) == model.predict_step(batch)
+    losses = [model.loss(batch), twin.loss(moved)]
+    for loss in losses:
+        loss.backward()
+    assert twin.predict_step(moved) == model.predict_step(batch)
     found, expected = (
         [loss, *(w.grad for w in net.parameters())] for loss, net in zip(losses, (model, twin), strict=True)
     )
@@ -136,7 +137,7 @@ def test_scores_are_those_of_the_predictions_at_any_batch_size(corpus):
 
 @each_model
 def test_a_checkpoint_alone_transcribes_as_predict_does(corpus, own_corpus, kind, encoder):
-    steps = {"transforms": [Subsample(2), WindowFeatures(3)], "device_transforms": [ConvReshape()]}
+    steps = {"transforms": [Subsample(np.int64(2)), WindowFeatures(3)], "device_transforms": [ConvReshape()]}
     data = TIMITDataModule(corpus, alignments=True, num_bins=23, **steps)
     expected = predictions(fitted(kind(encoder=encoder, **SMALL), data), data)
     assert all(expected)
@@ -167,6 +168,15 @@ def test_transcribe_takes_other_rates_and_asks_for_foreign_transforms(corpus):
     assert {*transcribe("model.ckpt", "48k.flac", device_transforms=[negated])} & {*expected}
     with pytest.raises(ValueError, match="checkpoint comes first"):
         transcribe(audio, "model.ckpt")
+
+
+def test_testing_needs_only_the_test_speakers(corpus, own_corpus):
+    speakers = {"val_speakers": ["mcpm0"], "test_speakers": ["fdhc0"]}
+    data = TIMITDataModule(corpus, **speakers)
+    expected = trainer().test(fitted(SpeechCTC(**SMALL), data), data, verbose=False)
+    shutil.rmtree(own_corpus / "TRAIN")
+    elsewhere = TIMITDataModule(own_corpus, **speakers)
+    assert trainer().test(SpeechCTC(**SMALL), elsewhere, ckpt_path="model.ckpt", verbose=False) == expected
 
 
 def test_a_model_of_stored_features_takes_no_audio():
