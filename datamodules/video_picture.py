@@ -1,5 +1,6 @@
 """A picture of a YouTube-8M batch."""
 
+import textwrap
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _NUM_FRAME_LEVEL_VIDEOS = 4
 _NUM_VIDEO_LEVEL_VIDEOS = 12
-_NUM_NAMES = 4
 
 
 def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -> None:
@@ -26,12 +26,12 @@ def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -
     grid = figure.subplots(
         count if frame_level else 1, 2, width_ratios=(5, 1), sharex="col", sharey=True, squeeze=False
     )
-    captions = [_caption(batch, row, class_names) for row in range(count)]
+    captions = [_caption(batch, row, class_names, 80 if frame_level else 40) for row in range(count)]
     for column, name in enumerate(("rgb", "audio")):
         panels = [_frames(batch, name, row) for row in range(count)] if frame_level else [batch[name][:count]]
         for axes, values in zip(grid[:, column], panels, strict=True):
             image = _heat_map(axes, values)
-        grid[-1, column].set_xlabel(f"{'' if frame_level else 'mean '}{name} feature")
+        grid[-1, column].set_xlabel(f"{name} feature" if frame_level else f"mean {name}")
     grid[0, 0].set_ylim(max(map(len, panels)) - 0.5, -0.5)  # shorter videos leave their padding grey
     # Names are the user's text, in which a dollar sign starts no formula.
     if frame_level:
@@ -57,8 +57,7 @@ def _frames(batch: Batch, name: str, row: int) -> Tensor:
     return Dequantize(name)({name: frames})[name] if frames.dtype == torch.uint8 else frames
 
 
-def _caption(batch: Batch, row: int, class_names: list[str] | None) -> str:
+def _caption(batch: Batch, row: int, class_names: list[str] | None, width: int) -> str:
     classes = batch["labels"][row].nonzero().flatten().tolist() if "labels" in batch else []
-    names = [class_names[number] if class_names else f"class {number}" for number in classes[:_NUM_NAMES]]
-    more = f" and {len(classes) - _NUM_NAMES} more" if len(classes) > _NUM_NAMES else ""
-    return f"{batch['id'][row]}: {', '.join(names)}{more}" if names else str(batch["id"][row])
+    names = ", ".join(class_names[number] if class_names else f"class {number}" for number in classes)
+    return textwrap.shorten(f"{batch['id'][row]}: {names}" if names else batch["id"][row], width, placeholder=" ...")

@@ -99,4 +99,5 @@ def _scenes(
 
 def _video_id(number: int) -> str:
     base = len(_ID_CHARACTERS)
+    number = (number + 1) * 9_132_277  # shares no factor with the base, so the ids look random and stay distinct
     return "".join(_ID_CHARACTERS[number // base**place % base] for place in range(4))
