@@ -82,7 +82,7 @@ def _workers(folder: Path) -> Figures:
 
 def _scoring(videos: int) -> Figures:
     imported, metrics = peak_megabytes(), YouTube8MMetrics()
-    scores = torch.rand(1024, metrics.num_classes)
+    scores = torch.rand(128, metrics.num_classes)
     labels = scores + torch.rand_like(scores) / 100 > 1.006
     for start in range(0, videos, len(scores)):
         metrics.update(scores[: videos - start], labels[: videos - start])

@@ -6,7 +6,14 @@ from typing import Any, Literal, NamedTuple
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from batchwell.datamodules.formats.tf_example import Record, decode_floats, decode_frames, encode_floats, encode_frames
+from batchwell.datamodules.formats.tf_example import (
+    Record,
+    decode_floats,
+    decode_frames,
+    encode_floats,
+    encode_frames,
+    parse_record,
+)
 
 RGB_WIDTH = 1024
 AUDIO_WIDTH = 128
@@ -42,8 +49,7 @@ def parse_video(payload: bytes | memoryview) -> Video:
         ValueError: It is no sound YouTube-8M record. The caller adds the file and the offset.
     """
     try:
-        record = Record.FromString(payload)
-        context, lists = record.context.feature, record.feature_lists.feature_list
+        context, lists = parse_record(payload)
         rgb: NDArray[Any]
         audio: NDArray[Any]
         if "rgb" in lists and "audio" in lists:
@@ -54,12 +60,12 @@ def parse_video(payload: bytes | memoryview) -> Video:
             rgb = decode_floats(context["mean_rgb"].float_list, RGB_WIDTH, "mean_rgb")
             audio = decode_floats(context["mean_audio"].float_list, AUDIO_WIDTH, "mean_audio")
         else:
-            raise _foreign_keys(record)
+            raise _foreign_keys(sorted([*context, *lists]))
     except DecodeError:
         raise ValueError("the record is no Example or SequenceExample") from None
     id_key = "id" if "id" in context else "video_id"
     if id_key not in context:
-        raise _foreign_keys(record)
+        raise _foreign_keys(sorted([*context, *lists]))
     ids, labels = context[id_key].bytes_list.value, context["labels"]
     if len(ids) != 1:
         raise ValueError(f"{id_key!r} has {len(ids)} bytes values; expected one")
@@ -80,7 +86,7 @@ def check_frame_counts(rgb_frames: int, audio_frames: int) -> None:
 def record_kind(payload: bytes | memoryview) -> RecordKind:
     """Tells the level and the release from a record's keys."""
     level = parse_video(payload).level
-    context = Record.FromString(payload).context.feature
+    context, _ = parse_record(payload)
     release = 2019 if "segment_labels" in context else 2018 if "id" in context else 2017
     return RecordKind(level, release, "synthetic" in context)
 
@@ -103,8 +109,7 @@ def serialize_video(video: Video, *, synthetic: bool = False) -> bytes:
     return payload
 
 
-def _foreign_keys(record: Any) -> ValueError:
-    keys = sorted([*record.context.feature, *record.feature_lists.feature_list])
+def _foreign_keys(keys: list[str]) -> ValueError:
     message = (
         f"the record has the keys {keys[:20]}; YouTube-8M has 'id' or 'video_id', and either the feature lists 'rgb' "
         "and 'audio' or the features 'mean_rgb' and 'mean_audio'"

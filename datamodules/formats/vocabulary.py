@@ -9,7 +9,10 @@ from batchwell.datamodules.formats.text import open_file
 def read_vocabulary(path: Path, num_classes: int) -> list[str]:
     """Each class's name, placed by the `Index` column. A class that has none is called `class N`."""
     with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, skipinitialspace=True, strict=True)
+        lines = file.readlines()
+        # A spreadsheet may have saved it with semicolons or tabs. No column's name holds any of the three.
+        delimiter = max(",;\t", key=next((line for line in lines if line.strip()), "").count)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
         except csv.Error as error:
@@ -18,8 +21,10 @@ def read_vocabulary(path: Path, num_classes: int) -> list[str]:
     if "index" not in header or "name" not in header:
         raise ValueError(
             f"{path} starts with {str(rows[0][1] if rows else 'nothing')[:100]}; "
-            "expected a comma-separated header with the columns Index and Name."
+            "expected a header with the columns Index and Name."
         )
+    if len(rows) == 1:
+        raise ValueError(f"{path} has a header but names no class. Use the dataset's vocabulary.csv.")
     names: dict[int, str] = {}
     for line, row in rows[1:]:
         cells = dict(zip(header, row, strict=False))

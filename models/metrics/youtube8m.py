@@ -8,12 +8,13 @@ from torchmetrics import Metric
 
 # A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.
 _CLASS_SHIFT = 33
+_MERGED_ENTRIES = 1 << 21
 
 
 def _sortable_bits(scores: Tensor) -> Tensor:
     """Integers in [0, 2**32) in the same order as the float32 scores."""
     bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() + 2**31
+    return bits.bitwise_xor_((bits >> 31).bitwise_and_(0x7FFFFFFF)).long().add_(2**31)
 
 
 def best_classes(scores: Tensor, count: int) -> Tensor:
@@ -72,7 +73,7 @@ class YouTube8MMetrics(Metric):
         labels = labels.bool()
         label_counts = labels.sum(1)
         # The one wait for the device: PERR looks as deep as the longest list of labels.
-        depth, broken = torch.stack([label_counts.max(), scores.isnan().sum()]).tolist()
+        depth, broken = torch.stack([label_counts.max(), scores.isnan().any()]).tolist()
         if broken:
             raise ValueError("The scores hold NaN, which has no rank. Training has probably diverged.")
         classes = best_classes(scores, max(self.top_k, depth))
@@ -84,8 +85,14 @@ class YouTube8MMetrics(Metric):
         self.class_positives += labels.sum(0)
         self.videos += len(labels)
         packed = (classes << _CLASS_SHIFT) | (_sortable_bits(scores) << 1) | hits
+        self._keep(packed[:, : self.top_k].flatten().clone())
+
+    def _keep(self, part: Tensor) -> None:
+        # Thousands of small tensors, left between each batch's large ones, would fragment the heap to gigabytes.
         assert isinstance(self.kept, list)
-        self.kept.append(packed[:, : self.top_k].flatten().clone())
+        while self.kept and len(self.kept[-1]) <= min(2 * len(part), _MERGED_ENTRIES):
+            part = torch.cat([self.kept.pop(), part])
+        self.kept.append(part)
 
     def compute(self) -> dict[str, Tensor]:
         parts = self.kept if isinstance(self.kept, list) else [self.kept]

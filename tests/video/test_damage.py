@@ -165,8 +165,12 @@ def test_unusual_but_valid_encodings_read_the_same(shard):
         context["mean_audio"].float_list = b"".join(b"\x0d" + value.tobytes() for value in means.audio)
 
     means = made_up_videos(1, level="video")[0]
-    for video, change in [(VIDEOS[3], unknown_field_in_a_frame), (means, unpacked_floats)]:
-        write_shard(shard, [video, changed(video, change), video])
+    for video, payload in [
+        (VIDEOS[3], changed(VIDEOS[3], unknown_field_in_a_frame)),
+        (VIDEOS[2], b"\x78\x01" + serialize_video(VIDEOS[2])),
+        (means, changed(means, unpacked_floats)),
+    ]:
+        write_shard(shard, [video, payload, video])
         (batch,) = opened(shard.parent, dequantize=False).train_dataloader()
         for name in ("rgb", "audio"):
             np.testing.assert_array_equal(batch[name], np.stack([getattr(video, name)] * 3))

@@ -91,6 +91,12 @@ def test_names_go_by_the_index_column(folder):
     assert YouTube8MDataModule(folder, num_classes=4).class_names == ["=1,2", "class 1", "class 2", "Café"]
 
 
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_spreadsheets_delimiters(tmp_path, delimiter):
+    (tmp_path / "v.csv").write_text("Index|Name\n1|Rock, paper\n".replace("|", delimiter))
+    assert read_vocabulary(tmp_path / "v.csv", 2) == ["class 0", "Rock, paper"]
+
+
 def test_a_vocabulary_is_optional_unless_it_is_named(folder):
     assert YouTube8MDataModule(folder).class_names is None
     with pytest.raises(FileNotFoundError, match=r"no vocabulary .*names.csv"):
@@ -101,7 +107,8 @@ def test_a_vocabulary_is_optional_unless_it_is_named(folder):
     ("text", "message"),
     [
         (b"", "starts with nothing"),
-        (b"Index;Name\n0;a\n", "comma-separated header"),
+        (b"My classes\nIndex,Name\n0,a\n", "expected a header"),
+        (b"Index,Name\n", "names no class"),
         (b"Index,Name\n4,a\n", "line 2: the Index '4' is no class from 0 to 3"),
         (b"Index,Name\n-1,a\n", "line 2: the Index '-1'"),
         (b"Index,Name\n1,a\n1,b\n", "line 3: the Index 1 comes twice"),
