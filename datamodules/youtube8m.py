@@ -167,9 +167,11 @@ class YouTube8MDataModule(BaseDataModule):
         try:
             shards = find_shards(self.storage, self.data_dir, self.files[split])
         except FileNotFoundError as error:
+            other_way = (
+                "val_files to null" if split == "val" else "try made-up ones: batchwell synthesize youtube8m DIR"
+            )
             raise FileNotFoundError(
-                f"{error} Set data_dir and {split}_files to your YouTube-8M shards, "
-                "or try made-up ones: batchwell synthesize youtube8m DIR."
+                f"{error} Set data_dir and {split}_files to your YouTube-8M shards, or {other_way}."
             ) from error
         return SplitIndex(shards, self.storage, self.cache_dir, skip_corrupt=self.skip_corrupt)
 

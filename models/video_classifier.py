@@ -87,7 +87,7 @@ class VideoClassifier(ReferenceModel):
         eigen_file = None if eigen_file is None else str(eigen_file)  # a Path would make the checkpoint unloadable
         self.save_hyperparameters(ignore="spec")
         self._check_options()
-        self._restoring = False
+        self._lacks_eigenvalues = False
         self.use_spec(spec)
 
     def needs(self, spec: Spec) -> dict[str, Any]:
@@ -110,7 +110,10 @@ class VideoClassifier(ReferenceModel):
             {name: YouTube8MMetrics(num_classes, options["top_k"]) for name in ("val", "test")}
         )
         if options["eigen_file"]:
-            scale = torch.ones(widths[0]) if self._restoring else _unwhitening_scale(options["eigen_file"], widths[0])
+            # Lightning builds a model before it loads a checkpoint, so a missing file is an error only at first use.
+            file = Path(options["eigen_file"]).expanduser()
+            self._lacks_eigenvalues = not file.exists()
+            scale = torch.ones(widths[0]) if self._lacks_eigenvalues else _unwhitening_scale(file, widths[0])
             self.register_buffer("rgb_scale", scale)
 
     @property
@@ -120,6 +123,10 @@ class VideoClassifier(ReferenceModel):
     def forward(self, batch: Batch) -> Tensor:
         """The logits, `[B, num_classes]`."""
         self.require_spec()
+        if self._lacks_eigenvalues:
+            raise FileNotFoundError(
+                f"There is no eigen_file {self.hparams['eigen_file']}. Correct it, or leave it out."
+            )
         logits: Tensor = self.network(self._features(batch, "rgb"), self._features(batch, "audio"))
         return logits
 
@@ -168,8 +175,8 @@ class VideoClassifier(ReferenceModel):
         return [optimizer], schedules
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._restoring = True
         super().on_load_checkpoint(checkpoint)
+        self._lacks_eigenvalues = False
 
     def _features(self, batch: Batch, name: str) -> Features:
         def prepare(values: Tensor) -> Tensor:
@@ -224,8 +231,7 @@ _NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 
 
-def _unwhitening_scale(eigen_file: str, width: int) -> Tensor:
-    path = Path(eigen_file).expanduser()
+def _unwhitening_scale(path: Path, width: int) -> Tensor:
     try:
         eigenvalues = np.load(path, mmap_mode="r").reshape(-1)[:width].astype(np.float32)
     except (ValueError, EOFError, AttributeError) as error:

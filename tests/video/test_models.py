@@ -130,13 +130,17 @@ def test_eigenvalues_undo_the_whitening_and_travel_in_the_checkpoint(corpus, tmp
     expected = (batch["rgb"].values.numpy() / 255 * 4 - 2) * (np.sqrt(eigenvalues[:1024, 0]) + 1e-4)
     np.testing.assert_allclose(inputs[0][0], expected, atol=1e-5)
 
+    fresh, data = small("nextvlad", eigen_file=file), YouTube8MDataModule(corpus, num_classes=16)
+    Trainer(accelerator="cpu", **QUIET).predict(fresh, data, ckpt_path="model.ckpt")
+    assert torch.equal(fresh.rgb_scale, model.rgb_scale)
+
 
 def test_a_bad_eigen_file_is_named(tmp_path):
     np.save(tmp_path / "short.npy", np.ones(10))
     (tmp_path / "text.npy").write_text("1 2 3")
     for name, message in {"short": "must start with 1024", "text": "no .npy array", "absent": "absent.npy"}.items():
         with pytest.raises((ValueError, FileNotFoundError), match=message):
-            small("nextvlad", eigen_file=f"{name}.npy", spec=spec())
+            small("nextvlad", eigen_file=f"{name}.npy", spec=spec())(ragged_bytes())
 
 
 def test_the_rate_decays_by_steps_and_by_epochs(corpus):
