@@ -89,7 +89,7 @@ def _plain_messages() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     lightning_log.addFilter(is_no_tip)
-    warnings.formatwarning = lambda message, *args, **kwargs: f"batchwell: warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *args, **kwargs: f"batchwell: warning: {message}\n"
     try:
         yield
     finally:

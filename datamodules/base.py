@@ -181,7 +181,7 @@ class BaseDataModule(LightningDataModule, ABC):
         if stage is not None:
             self.dataset(_SPLITS_OF_STAGE[stage][0])
         if trainer := self._session.running_trainer:
-            if trainer.overfit_batches:
+            if trainer.overfit_batches:  # type: ignore[attr-defined]
                 raise ValueError(NO_OVERFIT_BATCHES)
             if stage == "fit" and "val" not in self.datasets:
                 # The one way to fit without validation that draws no warning from Lightning.

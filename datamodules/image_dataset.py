@@ -57,7 +57,7 @@ class ImageDataset(BatchDataset):
         """Each pixel's mean grey value, in [0, 1]."""
         images = self._column("image")
         total = sum(images[rows].sum(axis=0, dtype=np.float64) for rows in self._row_blocks())
-        return np.reshape(total, self.image_shape) / (len(self) * (255 if images.dtype == np.uint8 else 1))
+        return np.reshape(total / (len(self) * (255 if images.dtype == np.uint8 else 1)), self.image_shape)
 
     @cached_property
     def fingerprint(self) -> str:

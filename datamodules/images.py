@@ -101,7 +101,7 @@ class BinarizedArrayDataModule(BaseDataModule):
         grid = image_grid(batch["image"][:100], columns=10)
         figure.set_size_inches(5, 5 * grid.shape[1] / grid.shape[2] + 0.4)
         axes = figure.subplots()
-        axes.imshow(grid.permute(1, 2, 0), interpolation="nearest")
+        axes.imshow(grid.permute(1, 2, 0).numpy(), interpolation="nearest")
         axes.set_title(self.name, parse_math=False)
         axes.set_axis_off()
 

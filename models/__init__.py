@@ -1,15 +1,20 @@
-"""Finds a name in whichever module of this package defines it."""
+"""The reference models."""
 
-import pkgutil
-import re
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from batchwell.models import layers, metrics
+from batchwell.models.base import ReferenceModel
+from batchwell.models.frame_classifier import FrameClassifier
+from batchwell.models.sequence_classifier import SequenceClassifier
+from batchwell.models.speech_ctc import SpeechCTC
+from batchwell.models.vae import VAE
+from batchwell.models.video_classifier import VideoClassifier
 
-
-def __getattr__(name: str) -> Any:
-    for module in pkgutil.iter_modules(__path__):
-        source = Path(__path__[0], f"{module.name}.py")
-        if source.exists() and re.search(rf"^(class|def) {name}\b", source.read_text(), re.MULTILINE):
-            return getattr(import_module(f"{__name__}.{module.name}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "VAE",
+    "FrameClassifier",
+    "ReferenceModel",
+    "SequenceClassifier",
+    "SpeechCTC",
+    "VideoClassifier",
+    "layers",
+    "metrics",
+]

@@ -70,8 +70,8 @@ class ReferenceModel(LightningModule, ABC):
         return self.spec
 
     def log_training_loss(self, loss: Tensor, batch_size: int) -> None:
-        """Logs `train/loss` only at steps that reach the logger, since a call costs a small model 5% of its step."""
-        interval = self.trainer.log_every_n_steps
+        """Logs `train/loss` only at steps that reach the logger, since a call is costly beside a small step."""
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if self.global_step == 0 or (interval and (self.global_step + 1) % interval == 0):
             self.log("train/loss", loss, prog_bar=True, batch_size=batch_size)
 

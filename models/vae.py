@@ -168,6 +168,7 @@ class VAE(ReferenceModel):
         self.active_units.update(means)
         metrics: dict[str, Any] = {"test/nll": self.test_nll, "test/active_units": self.active_units}
         for number, metric in enumerate(self.active_units_by_layer):
+            assert isinstance(metric, ActiveUnits)
             metric.update(means.split(self.latent_sizes, dim=1)[number])
             metrics[f"test/active_units_{number + 1}"] = metric
         self.log_dict(metrics, batch_size=len(means))

@@ -50,5 +50,5 @@ def test_new_dataset(tmp_path):
     datamodule = ready(run("new_dataset")["TableDataModule"](tmp_path, batch_size=4))
     batches = list(datamodule.train_dataloader())
     assert [len(batch["index"]) for batch in batches] == [4, 3]
-    assert all(np.array_equal(batch["target"], rows[batch["index"], 2]) for batch in batches)
+    assert all(batch["target"].tolist() == rows[batch["index"].numpy(), 2].tolist() for batch in batches)
     assert datamodule.spec["fields"]["features"]["shape"] == [2]

@@ -1,15 +1,49 @@
-"""Finds a name in whichever module of this package defines it."""
+"""The collate function, and steps from batch to batch."""
 
-import pkgutil
-import re
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
+from batchwell.transforms.boundaries import AddBoundaries, StripBoundaries
+from batchwell.transforms.collate import Collate
+from batchwell.transforms.compose import Compose, RandomTransform, Transform
+from batchwell.transforms.dequantize import Dequantize
+from batchwell.transforms.fbank import Fbank
+from batchwell.transforms.features import ConvReshape, Deltas, Normalize, Subsample, WindowFeatures
+from batchwell.transforms.images import Binarize
+from batchwell.transforms.layout import InputsAndTargets, Reshape, SortByLength, Transpose
+from batchwell.transforms.multi_hot import MultiHot
+from batchwell.transforms.noise import Noise
+from batchwell.transforms.pad import Pad
+from batchwell.transforms.per_example import PerExample
+from batchwell.transforms.segments import SampleSegments
+from batchwell.transforms.slot import Slot
+from batchwell.transforms.spec_augment import SpecAugment
 
-
-def __getattr__(name: str) -> Any:
-    for module in pkgutil.iter_modules(__path__):
-        source = Path(__path__[0], f"{module.name}.py")
-        if source.exists() and re.search(rf"^(class|def) {name}\b", source.read_text(), re.MULTILINE):
-            return getattr(import_module(f"{__name__}.{module.name}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "AddBoundaries",
+    "Binarize",
+    "Collate",
+    "Compose",
+    "ConvReshape",
+    "Deltas",
+    "Dequantize",
+    "Fbank",
+    "FrameLabels",
+    "InputsAndTargets",
+    "MultiHot",
+    "Noise",
+    "Normalize",
+    "Pad",
+    "PadAlignment",
+    "PerExample",
+    "RandomTransform",
+    "Reshape",
+    "SampleSegments",
+    "Slot",
+    "SortByLength",
+    "SpecAugment",
+    "StripBoundaries",
+    "Subsample",
+    "Transform",
+    "Transpose",
+    "UniformAlignment",
+    "WindowFeatures",
+]

@@ -55,14 +55,14 @@ class Binarize(RandomTransform):
         return {**batch, self.field: binary if images.is_cpu else binary.to(images.device)}
 
     def _scaled_to_255(self, images: Tensor) -> NDArray[np.float32]:
-        grey = images.float().numpy(force=True)
+        grey: NDArray[np.float32] = images.float().numpy(force=True)
         low, high = grey.min(), grey.max()
         if not (low > -_ROUNDING_ERROR and high < 1 + _ROUNDING_ERROR):
             raise ValueError(
                 f"Binarize needs bytes or grey values in [0, 1], but {self.field!r} runs from {low:g} to {high:g}. "
                 "A step that normalises belongs in device_transforms, which run after the binarization."
             )
-        return grey * np.float32(255)
+        return grey * 255
 
 
 def unit_grey(images: Tensor) -> Tensor:
@@ -78,7 +78,8 @@ def _one_to_255(noise: Noise, count: int) -> NDArray[np.uint8]:
     """
     starts = noise.seeds().view(np.uint16)
     first_table, second_table = _windows(count)
-    draws, second = first_table[starts[0::4]], second_table[starts[1::4]]
+    draws: NDArray[np.uint8] = first_table[starts[0::4]]
+    second = second_table[starts[1::4]]
     draws += second
     draws += (draws < second).view(np.uint8)  # adding the carry back in makes the sum modulo 255
     return draws

@@ -1,15 +1,18 @@
-"""Finds a name in whichever module of this package defines it."""
+"""Exact resume, and the writers of a run's files."""
 
-import pkgutil
-import re
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
+from batchwell.callbacks.exact_resume import ExactResume
+from batchwell.callbacks.kaggle import KaggleWriter
+from batchwell.callbacks.pictures import PictureWriter
+from batchwell.callbacks.predictions import PredictionWriter
+from batchwell.callbacks.results import ResultsWriter
 
-
-def __getattr__(name: str) -> Any:
-    for module in pkgutil.iter_modules(__path__):
-        source = Path(__path__[0], f"{module.name}.py")
-        if source.exists() and re.search(rf"^(class|def) {name}\b", source.read_text(), re.MULTILINE):
-            return getattr(import_module(f"{__name__}.{module.name}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "BestCheckpoint",
+    "ExactResume",
+    "KaggleWriter",
+    "LastCheckpoint",
+    "PictureWriter",
+    "PredictionWriter",
+    "ResultsWriter",
+]

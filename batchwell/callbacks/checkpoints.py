@@ -61,7 +61,7 @@ class BestCheckpoint(Checkpoint):
 
 
 def _save(trainer: Trainer, name: str) -> None:
-    if trainer.fast_dev_run:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
     # Lightning stages the file in the system's temporary folder, from where a move may be a copy that a kill can cut.
     path = Path(trainer.default_root_dir, "checkpoints", f"{name}.ckpt")

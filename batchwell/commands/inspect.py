@@ -11,15 +11,18 @@ import numpy as np
 from jsonargparse import ActionYesNo
 from lightning.pytorch.cli import LightningArgumentParser
 
+from batchwell.batch import Ragged
 from batchwell.commands.parsing import DataCLI, split_configs
 from batchwell.commands.run_folder import RunFolder
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.options import Split
 from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
 
 _TIMING_S = 2.0
+_BATCHES_TO_MEASURE = 8
 
 
 class InspectCLI(DataCLI):
@@ -51,12 +54,20 @@ def main(command: str, args: Sequence[str]) -> None:
 def _describe_split(datamodule: BaseDataModule, split: Split) -> dict[str, Any]:
     batches = [request.indices for request in datamodule.loader(split).sampler.requests(epoch=0)]
     described: dict[str, Any] = {"examples": datamodule.split_sizes[split], "batches": len(batches)}
-    if (lengths := datamodule.dataset(split).lengths) is not None:
-        served = lengths[np.concatenate(batches)]
-        padded = sum(len(batch) * int(lengths[batch].max()) for batch in batches)
-        described["lengths"] = {"min": int(served.min()), "mean": float(served.mean()), "max": int(served.max())}
+    if lengths := _lengths(datamodule.dataset(split), batches):
+        served, padded = np.concatenate(lengths), sum(len(batch) * int(batch.max()) for batch in lengths)
+        summary = {"min": int(served.min()), "mean": float(served.mean()), "max": int(served.max())}
+        described["lengths"] = {**summary, "examples": len(served)}
         described["padding_share"] = 1 - int(served.sum()) / padded if padded else 0.0
     return described
+
+
+def _lengths(dataset: BatchDataset, batches: list[Indices]) -> list[Indices]:
+    """The lengths in each batch. Where only reading tells them, those of the first batches stand in."""
+    if dataset.lengths is not None:
+        return [dataset.lengths[batch] for batch in batches]
+    fields = (next(iter(dataset.read(batch).values())) for batch in batches[:_BATCHES_TO_MEASURE])
+    return [field.lengths.numpy() for field in fields if isinstance(field, Ragged)]
 
 
 def _rate(datamodule: BaseDataModule, split: Split) -> float:
@@ -96,6 +107,8 @@ def _as_text(report: dict[str, Any]) -> str:
         if "lengths" in split:
             lengths = "{min} to {max}, mean {mean:.1f}".format(**split["lengths"])
             lines[-1] += f"   lengths {lengths}; {split['padding_share']:.1%} padding"
+            if (measured := split["lengths"]["examples"]) < split["examples"]:
+                lines[-1] += f" (in {measured:,} examples)"
     width = max(map(len, report["fields"])) + 3
     lines += ["", f"{'field':<{width}}{'dtype':<10}shape"]
     for name, field in report["fields"].items():

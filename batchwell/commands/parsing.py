@@ -1,7 +1,6 @@
 """Reading a command's configs and flags, with LightningCLI."""
 
 import argparse
-import pkgutil
 import re
 import sys
 import warnings
@@ -44,8 +43,7 @@ class BatchwellCLI(LightningCLI):
         self.command = command
         # A class is known by its short name only once it is imported. A user's own may lie in the working folder.
         for package in ("callbacks", "datamodules", "models", "transforms"):
-            for module in pkgutil.iter_modules(import_module(f"batchwell.{package}").__path__):
-                import_module(f"batchwell.{package}.{module.name}")
+            import_module(f"batchwell.{package}")
         if (folder := str(Path.cwd())) not in sys.path:
             sys.path.append(folder)
         with warnings.catch_warnings():

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ActionYesNo
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
 from batchwell.callbacks.exact_resume import ExactResume

@@ -37,7 +37,8 @@ class Loader(DataLoader[Any]):
     ) -> None:
         if not isinstance(sampler, PlanSampler):
             raise ValueError(NO_OVERFIT_BATCHES)
-        super().__init__(dataset, sampler=sampler, **{**options, "batch_size": None})
+        options["batch_size"] = None
+        super().__init__(dataset, sampler=sampler, **options)
         self.pipeline = pipeline
         self.pin = pin
 
@@ -83,7 +84,7 @@ class Loader(DataLoader[Any]):
         if self.num_workers:
             workers = self._workers
             workers.pin_memory = pin
-            workers.sampler.requests = requests  # type: ignore[union-attr]
+            workers.sampler.requests = requests  # type: ignore[attr-defined]
             for result in workers:
                 if isinstance(result, Exception):
                     raise result

@@ -24,7 +24,7 @@ def is_fitting_with(trainer: Trainer, loader: object) -> bool:
 def position(trainer: Trainer) -> tuple[int, int, int]:
     """The epoch, the first step still to take, and the step to stop at, which Lightning can overrun by one."""
     with _internals():
-        first = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        first = trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
     return trainer.current_epoch, first, int(trainer.num_training_batches)
 
 

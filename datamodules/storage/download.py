@@ -50,7 +50,7 @@ def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], N
 def _reason(error: Exception) -> str:
     from requests import HTTPError, RequestException
 
-    if isinstance(error, HTTPError):
+    if isinstance(error, HTTPError) and error.response is not None:
         return f"HTTP {error.response.status_code}"
     if isinstance(error, RequestException):
         return f"no connection, or a broken one ({type(error).__name__})"

@@ -1,15 +1,26 @@
-"""Finds a name in whichever module of this package defines it."""
+"""Layers that run on ragged and sparse batches."""
 
-import pkgutil
-import re
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from batchwell.models.layers.convolution import SequenceConv
+from batchwell.models.layers.lengths import RankTable, rank_table
+from batchwell.models.layers.linear import MultiLinear, SparseLinear
+from batchwell.models.layers.lstm import SequenceLSTM
+from batchwell.models.layers.pooling import SequencePool, sequence_pool, sequence_softmax
+from batchwell.models.layers.recurrence import scan
+from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
 
-
-def __getattr__(name: str) -> Any:
-    for module in pkgutil.iter_modules(__path__):
-        source = Path(__path__[0], f"{module.name}.py")
-        if source.exists() and re.search(rf"^(class|def) {name}\b", source.read_text(), re.MULTILINE):
-            return getattr(import_module(f"{__name__}.{module.name}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "AttentionCluster",
+    "AttentionLSTM",
+    "MaskedBatchNorm",
+    "MultiLinear",
+    "NeXtVLAD",
+    "RankTable",
+    "SequenceConv",
+    "SequenceLSTM",
+    "SequencePool",
+    "SparseLinear",
+    "rank_table",
+    "scan",
+    "sequence_pool",
+    "sequence_softmax",
+]

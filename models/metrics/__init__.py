@@ -1,15 +1,7 @@
-"""Finds a name in whichever module of this package defines it."""
+"""The benchmarks' scores, exact on any number of ranks."""
 
-import pkgutil
-import re
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from batchwell.models.metrics.latent import ActiveUnits, MeanNLL
+from batchwell.models.metrics.phone_error_rate import PhoneErrorRate
+from batchwell.models.metrics.youtube8m import YouTube8MMetrics
 
-
-def __getattr__(name: str) -> Any:
-    for module in pkgutil.iter_modules(__path__):
-        source = Path(__path__[0], f"{module.name}.py")
-        if source.exists() and re.search(rf"^(class|def) {name}\b", source.read_text(), re.MULTILINE):
-            return getattr(import_module(f"{__name__}.{module.name}"), name)
-    raise AttributeError(name)
+__all__ = ["ActiveUnits", "MeanNLL", "PhoneErrorRate", "YouTube8MMetrics"]

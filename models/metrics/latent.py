@@ -55,8 +55,8 @@ class ActiveUnits(Metric):
         self.count += len(means)
 
     def compute(self) -> Tensor:
-        mean, mean_square = self.sums.cpu().double() / _SCALE / self.count.item()
-        return (mean_square - mean.square() > ACTIVITY_THRESHOLD).sum().float().to(self.device)
+        moments = self.sums.cpu().double() / _SCALE / self.count.item()
+        return (moments[1] - moments[0].square() > ACTIVITY_THRESHOLD).sum().float().to(self.device)
 
 
 def _fixed_point(values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+from matplotlib.image import imread
 
 from batchwell.cli import main
 from batchwell.configs import shipped_configs
@@ -62,7 +62,7 @@ def test_a_runs_life(capsys):
     config, validation = (RUN / "config.yaml").read_bytes(), results()["metrics"]["val/nll"]
     assert {path.name for path in (RUN / "checkpoints").iterdir()} == {"last.ckpt", "best.ckpt"}
     assert list((RUN / "logs").glob("*/metrics.csv"))
-    assert Image.open(RUN / "pictures" / "samples.png").size == (604, 604)
+    assert imread(RUN / "pictures" / "samples.png").shape == (604, 604, 3)
     assert VAE.load_from_checkpoint(RUN / "checkpoints" / "last.ckpt", weights_only=True).latent_sizes == [2]
 
     main(["test"])
@@ -209,7 +209,7 @@ def test_synthesize_then_inspect(capsys, corpus, config, field, shape):
     assert report["fields"][field]["shape"] == shape
     assert "synthetic" in " ".join(report["protocol"]["departures"])
     assert report["loader"]["examples_per_second"] > 0
-    assert Image.open(report["picture"]).width > 300
+    assert imread(report["picture"]).std() > 0.1
     if None in shape:  # one batch holds all six
         lengths = report["splits"]["train"]["lengths"]
         assert report["splits"]["train"]["padding_share"] == pytest.approx(1 - lengths["mean"] / lengths["max"])
