@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningDataModule, Trainer
 
@@ -20,8 +19,8 @@ from batchwell.datamodules.loading.fields import describe_fields
 from batchwell.datamodules.loading.loader import NO_OVERFIT_BATCHES, Loader
 from batchwell.datamodules.loading.pipeline import Pipeline, Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget
-from batchwell.datamodules.loading.sampler import EVALUATION_ORDER, SUBSET, PlanSampler, Session
-from batchwell.datamodules.options import Split, transform_list, whole_number
+from batchwell.datamodules.loading.sampler import PlanSampler, Session, evaluation_examples, training_examples
+from batchwell.datamodules.options import Split, count_or_share, transform_list, whole_number
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
 from batchwell.transforms.compose import Transform
@@ -97,11 +96,7 @@ class BaseDataModule(LightningDataModule, ABC):
         self.persistent_workers = persistent_workers
         self.prefetch_factor = None if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor)
         self.multiprocessing_context = multiprocessing_context
-        if isinstance(train_subset, float) and not 0 < train_subset <= 1:
-            raise ValueError(f"train_subset as a share must be above 0 and at most 1, but got {train_subset}.")
-        if train_subset is not None and not isinstance(train_subset, float):
-            train_subset = whole_number("train_subset", train_subset)
-        self.train_subset = train_subset
+        self.train_subset = None if train_subset is None else count_or_share("train_subset", train_subset)
         self.transforms = transform_list("transforms", transforms)
         self.train_transforms = transform_list("train_transforms", train_transforms)
         self.device_transforms = transform_list("device_transforms", device_transforms)
@@ -321,16 +316,7 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def _examples(self, split: Split) -> Indices:
         dataset = self.dataset(split)
-        size, subset = len(dataset), self.train_subset
-        if split == "train" and subset is not None:
-            count = max(round(subset * size), 1) if isinstance(subset, float) else subset
-            if count > size:
-                raise ValueError(f"train_subset={subset} is more than the {size} training examples.")
-            # A prefix of one fixed order, so that a smaller subset lies within a larger one.
-            return np.sort(np.random.default_rng([0, SUBSET, 0]).permutation(size)[:count])
-        if split != "train" and dataset.sorted_by_class:
-            return np.random.default_rng([0, EVALUATION_ORDER, 0]).permutation(size)
-        return np.arange(size)
+        return training_examples(dataset, self.train_subset) if split == "train" else evaluation_examples(dataset)
 
     def _pipeline(self, split: Split, device_transforms: list[Transform]) -> Pipeline:
         return Pipeline(
@@ -343,14 +329,9 @@ class BaseDataModule(LightningDataModule, ABC):
         )
 
     def _fields(self) -> dict[str, dict[str, Any]]:
-        """Sends two small batches through the transforms. If the last makes no batch, its input is described."""
         split, dataset = next(iter(self.datasets.items()))
-        lengths = dataset.lengths
-        pair = np.array([0, len(dataset) - 1] if lengths is None else [lengths.argmin(), lengths.argmax()])
-        for device_transforms in (self.device_transforms, self.device_transforms[:-1]):
-            pipeline = self._pipeline(split, device_transforms)
-            with torch.random.fork_rng(devices=[]):
-                small, large = (pipeline.on_device(pipeline.on_host(dataset.batch(i), 0), 0) for i in (pair[:1], pair))
-            if isinstance(large, dict):
-                break
-        return describe_fields(small, large)
+        # The last device transform may make something other than a batch; its input is described then.
+        whole, all_but_last = self.device_transforms, self.device_transforms[:-1]
+        return describe_fields(dataset, self._pipeline(split, whole)) or describe_fields(
+            dataset, self._pipeline(split, all_but_last)
+        )

@@ -35,6 +35,15 @@ def whole_number(name: str, value: int, minimum: int = 1) -> int:
     return int(value)
 
 
+def count_or_share(name: str, value: int | float) -> int | float:
+    """Returns a count, or a share if `value` is a float, as a plain number."""
+    if not isinstance(value, float):
+        return whole_number(name, value)
+    if not 0 < value <= 1:
+        raise ValueError(f"{name} as a share must be above 0 and at most 1, but got {value}.")
+    return float(value)
+
+
 def transform_list(name: str, transforms: Sequence[Transform] | None) -> list[Transform]:
     """Returns the transforms of an option as a list."""
     if transforms is not None and not isinstance(transforms, list | tuple):

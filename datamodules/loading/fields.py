@@ -2,16 +2,27 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.datamodules.loading.dataset import BatchDataset
+from batchwell.datamodules.loading.pipeline import Pipeline
 
 
-def describe_fields(small: Batch, large: Batch) -> dict[str, dict[str, Any]]:
+def describe_fields(dataset: BatchDataset, pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     """Each field's `shape` without the batch axis, its `dtype` and its `form`.
 
-    An axis is None if it is ragged, padded, or differs between the two batches.
+    Two small batches go through the pipeline. An axis is None if it is ragged, padded, or differs between
+    them. The result is empty if the pipeline makes no batch.
     """
+    lengths = dataset.lengths
+    pair = np.array([0, len(dataset) - 1] if lengths is None else [lengths.argmin(), lengths.argmax()])
+    with torch.random.fork_rng(devices=[]):  # a user's own transform may draw from the global generator
+        small, large = (pipeline.on_device(pipeline.on_host(dataset.batch(rows), 0), 0) for rows in (pair[:1], pair))
+    if not isinstance(large, dict):
+        return {}
     fields = {}
     for name in large:
         field, other = _describe(large, name), _describe(small, name)

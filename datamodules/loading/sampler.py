@@ -10,11 +10,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 from torch.utils.data import DistributedSampler
 
-from batchwell.datamodules.loading.dataset import Indices
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.plan import PLAN_VERSION, Batching, Plan
 
 # The second word of a generator's key, so that no two uses of a seed share their numbers.
-SHUFFLE, SUBSET, EVALUATION_ORDER = range(3)
+_SHUFFLE, _SUBSET, _EVALUATION_ORDER = range(3)
 
 
 class Request(NamedTuple):
@@ -118,7 +118,7 @@ class PlanSampler(DistributedSampler[Request]):
         if len(self.examples) < world_size:
             raise ValueError(f"{data} are too few for {world_size} rank(s): each needs one. Use fewer devices.")
         if self.training:
-            plan = self.batching.shuffled(self.examples, np.random.default_rng([self.seed, SHUFFLE, epoch]))
+            plan = self.batching.shuffled(self.examples, np.random.default_rng([self.seed, _SHUFFLE, epoch]))
         else:
             plan = self.batching.in_order(self.examples)
         plan = (self.batching.drop_last if self.drop_last else self.batching.even_out)(plan, world_size)
@@ -133,3 +133,25 @@ class PlanSampler(DistributedSampler[Request]):
                 "Set drop_last=True, or make the batches larger."
             )
         return plan
+
+
+def training_examples(dataset: BatchDataset, subset: int | float | None) -> Indices:
+    """All of a dataset's indices, or a fixed random count or share of them."""
+    size = len(dataset)
+    if subset is None:
+        return np.arange(size)
+    count = max(round(subset * size), 1) if isinstance(subset, float) else subset
+    if count > size:
+        raise ValueError(f"train_subset={subset} is more than the {size} training examples.")
+    # A prefix of one fixed order, so that a smaller subset lies within a larger one.
+    return np.sort(_fixed_order(size, _SUBSET)[:count])
+
+
+def evaluation_examples(dataset: BatchDataset) -> Indices:
+    """A dataset's indices, in the order in which evaluation visits them."""
+    return _fixed_order(len(dataset), _EVALUATION_ORDER) if dataset.sorted_by_class else np.arange(len(dataset))
+
+
+def _fixed_order(size: int, purpose: int) -> Indices:
+    # Of NumPy's generators, only the legacy one is promised never to change.
+    return np.random.RandomState([0, purpose, 0]).permutation(size)
