@@ -10,7 +10,26 @@ Split = Literal["train", "val", "test", "predict"]
 
 
 class LoaderOptions(TypedDict, total=False):
-    """The keyword arguments of `BaseDataModule`, for subclasses to forward. That class describes them."""
+    """The keyword arguments of `BaseDataModule`, for subclasses to forward.
+
+    Args:
+        batch_size: Examples a batch on each rank; by default the datamodule's own choice. Beside a
+            length budget it is a second ceiling, off by default.
+        eval_batch_size: The same for validation, test and predict; by default `batch_size`.
+        num_workers: Worker processes. They never change a batch, and pay only for slow transforms.
+        seed: Decides the order and noise of training; by default that of `seed_everything`, else 0.
+            Splits and evaluation data do not depend on it.
+        drop_last: Whether training drops its last few batches rather than make them smaller.
+        pin_memory: Whether batches go through page-locked memory; by default when training on CUDA.
+        persistent_workers: Whether workers outlive an epoch.
+        prefetch_factor: Batches that each worker prepares ahead.
+        multiprocessing_context: How workers start; by default as is usual on the platform.
+        train_subset: Train on a fixed random part of the training split: a count, or a share as a float.
+        transforms: Steps for every split, on the host, on the compact batch.
+        train_transforms: Further steps for training alone.
+        device_transforms: Steps for every split, on the device, on the finished batch.
+        cache_dir: Where derived files go; by default `BATCHWELL_CACHE`, else the user's cache folder.
+    """
 
     batch_size: int | None
     eval_batch_size: int | None
