@@ -1,14 +1,13 @@
 """YouTube-8M's index and plan at a tenth of its size and at full size: 3,844 shards, 3.9 million videos.
 
-Run `python -m benchmarks.scale` (Linux). The records are tiny, of one frame, and the shards are hard links to one file:
-each is indexed and opened on its own, but nothing waits for a disk. Each stage runs in a fresh process.
+The records are tiny, of one frame, and the shards are hard links to one file: each is indexed and opened on its own,
+but nothing waits for a disk. Each stage runs in a fresh process.
 """
 
 import os
 import re
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from multiprocessing import get_context
@@ -102,30 +101,25 @@ def _open_files() -> int:
     return len(list(Path("/proc/self/fd").iterdir()))
 
 
-def measure(share: float) -> Figures:
+def measure(folder: Path, share: float) -> Figures:
     """All the figures, for this share of the full size."""
-    with tempfile.TemporaryDirectory() as name:
-        folder, sizes = Path(name), {"train_videos": VIDEOS_PER_SHARD, "videos_per_shard": VIDEOS_PER_SHARD}
-        write_youtube8m(folder, level="frame", val_videos=0, test_videos=0, min_frames=1, max_frames=1, **sizes)
-        for number in range(1, round(share * FULL_SHARDS)):
-            os.link(folder / "train0000.tfrecord", folder / f"train{number:04d}.tfrecord")
-        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            stages = [pool.submit(stage, folder) for stage in (_indexing, _training, _workers)]
-            stages.append(pool.submit(_scoring, round(share * FULL_SCORED_VIDEOS)))
-            return {name: value for stage in stages for name, value in stage.result().items()}
+    sizes = {"train_videos": VIDEOS_PER_SHARD, "videos_per_shard": VIDEOS_PER_SHARD, "val_videos": 0, "test_videos": 0}
+    write_youtube8m(folder, level="frame", min_frames=1, max_frames=1, **sizes)
+    for number in range(1, round(share * FULL_SHARDS)):
+        os.link(folder / "train0000.tfrecord", folder / f"train{number:04d}.tfrecord")
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        stages = [pool.submit(stage, folder) for stage in (_indexing, _training, _workers)]
+        stages.append(pool.submit(_scoring, round(share * FULL_SCORED_VIDEOS)))
+        return {name: value for stage in stages for name, value in stage.result().items()}
 
 
-def main() -> None:
-    """Prints the table. A cost that grows linearly has a ratio of 10 or less."""
-    tenth, full = measure(0.1), measure(1)
+def run(folder: Path) -> Iterator[str]:
+    """The table. A cost that grows linearly has a ratio near 10."""
+    tenth, full = measure(folder / "tenth", 0.1), measure(folder / "full", 1)
     rows = []
     for name, value in full.items():
         limit = _TARGETS.get(name)
         target = f"under {limit:,}, {'met' if value < limit else '**missed**'}" if limit else ""
         shown = [f"{figure:,.0f}" if figure >= 30 else f"{figure:.2g}" for figure in (tenth[name], value)]
         rows.append([name, *shown, f"{value / tenth[name]:.1f}", target])
-    print(table("YouTube-8M at scale", ["", "A tenth", "Full size", "Ratio", "Target"], rows))
-
-
-if __name__ == "__main__":
-    main()
+    yield table("YouTube-8M at scale", ["", "A tenth", "Full size", "Ratio", "Target"], rows)

@@ -1,12 +1,10 @@
 """YouTube-8M: shuffled, checked epochs beside tf.data, the tfrecord package and Paddle's way with pickles.
 
-Run `python -m benchmarks.video`. The shards are synthetic, of the real record sizes, and in the page cache.
+The shards are synthetic, of the real record sizes, and in the page cache.
 """
 
-import argparse
 import os
 import pickle
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,7 +42,7 @@ def floor(folder: Path, batch_size: int, form: Form) -> Work:
     sizes = [sum(batch[name].nbytes for name in ("rgb", "audio", "labels")) for batch in batches]
     block = memoryview(bytearray(1 << 18))
 
-    def run() -> None:
+    def read_and_fill() -> None:
         for path in folder.glob("train*"):
             with path.open("rb", buffering=0) as file:
                 while size := file.readinto(block):
@@ -52,7 +50,7 @@ def floor(folder: Path, batch_size: int, form: Form) -> Work:
         for size in sizes:
             recycled_empty((size,), torch.uint8).zero_()
 
-    return Work(run)
+    return Work(read_and_fill)
 
 
 def _write_pickles(folder: Path) -> None:
@@ -81,7 +79,7 @@ def _tf_data(target: float, *ways: str) -> list[Side]:
 def _in_and_out_of_process(name: str, function: str, target: float | None = None) -> list[Side]:
     return [
         Side(f"{name}, {workers} workers", f"benchmarks.video_peers:{function}", target, options={"workers": workers})
-        for workers in (0, min(os.cpu_count() or 1, 8))
+        for workers in (0, min(len(os.sched_getaffinity(0)), 8))
     ]
 
 
@@ -121,17 +119,7 @@ def video_level(folder: Path) -> Iterator[str]:
         yield _compare("Video-level YouTube-8M", peers, videos, folder, "means", batch_size)
 
 
-def main() -> None:
-    """Prints the tables."""
-    levels = {"frame": frame_level, "video": video_level}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--level", choices=levels, help="run one level only")
-    chosen = parser.parse_args().level
-    for level in [chosen] if chosen else levels:
-        with tempfile.TemporaryDirectory() as folder:
-            for table in levels[level](Path(folder)):
-                print(table, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def run(folder: Path) -> Iterator[str]:
+    """All the tables."""
+    yield from frame_level(folder / "frame")
+    yield from video_level(folder / "video")

@@ -13,7 +13,7 @@ from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import length_mask
 
-_CACHED_ELEMENTS = 1 << 17  # so few floats are still in the processor's cache when the bias is added
+_CACHED_ELEMENTS = 1 << 18  # so few floats are still in the processor's cache when they are scaled
 _THREAD_ELEMENTS = 1 << 21  # the least work that is worth a thread
 
 _Job = tuple[NDArray[np.uint8], NDArray[np.float32]]
@@ -108,7 +108,9 @@ class Dequantize:
             for source, target in share:
                 for start in range(0, len(source), _CACHED_ELEMENTS):
                     piece = source[start : start + _CACHED_ELEMENTS]
-                    floats = np.multiply(piece, scale, out=target[start : start + len(piece)])
+                    floats = target[start : start + len(piece)]
+                    floats[:] = piece  # the cast hides in the wait for memory; inside the product it would not
+                    floats *= scale
                     floats += bias
                 target[len(source) :].view(np.uint8).fill(0)
 

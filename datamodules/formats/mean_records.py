@@ -112,7 +112,7 @@ class _Features:
         return self.bytes[positions], positions + _BODY_STARTS.take(pairs), positions + _BODY_ENDS.take(pairs)
 
     def _entries(self, positions: Positions, ends: Positions) -> tuple[Positions, Positions]:
-        fields = []
+        fields: list[tuple[NDArray[np.uint8], Positions, Positions]] = []
         while len(fields) < _MOST_FEATURES and (positions < ends).all():
             fields.append(self._field(positions))
             positions = fields[-1][2]
