@@ -123,5 +123,5 @@ class _Features:
 
 
 def _require(conditions: NDArray[np.bool_]) -> None:
-    if not conditions.all():
+    if np.count_nonzero(conditions) < conditions.size:  # all() has more overhead
         raise _Unusual

@@ -20,7 +20,8 @@ def test_mnist(real_data):
     datamodule = load_dataset_from_name("MNIST", real_data, download=False)
     assert datamodule.split_sizes == {"train": 59_600, "val": 400, "test": 10_000, "predict": 10_000}
     assert datamodule.spec["protocol"]["benchmark"] is True
-    assert datamodule.train_mean.mean() == pytest.approx(0.130658, abs=1e-6)
+    # The original sums in float32, which makes this 0.130658.
+    assert datamodule.train_mean.mean() == pytest.approx(0.1306561, abs=1e-7)
     assert (datamodule.train_mean < 0.001).sum() == 227
     assert torch.stack(datamodule.train_bias.aminmax()).tolist() == pytest.approx([-6.90675, 0.18937], abs=1e-4)
     assert independent_pixel_nll(datamodule) == pytest.approx(205.96, abs=0.2)  # three standard errors of the noise
