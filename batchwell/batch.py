@@ -243,3 +243,15 @@ class Sparse(NamedTuple):
     def _entries(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
         rows = row_owners(self.row_offsets, len(self.indices))
         return rows, self._weights(), (len(self.row_offsets) - 1, self.num_columns)
+
+
+def get_field(batch: Batch, name: str) -> Any:
+    """Returns a field, or says which fields there are."""
+    if name not in batch:
+        raise ValueError(f"The batch has no field {name!r}. Its fields are {list(batch)}.")
+    return batch[name]
+
+
+def num_examples(field: Any) -> int:
+    """The batch size, as one field has it."""
+    return field.batch_size if isinstance(field, Ragged | Sparse) else len(field)

@@ -28,6 +28,13 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
+def array_offsets(lengths: NDArray[Any] | Sequence[int]) -> NDArray[np.int64]:
+    """The same in NumPy, for readers."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
 def check_level(offsets: Offsets, level: int) -> None:
     """Refuses a level that the offsets do not have."""
     if not -len(offsets) <= level < len(offsets):

@@ -12,6 +12,7 @@ import numpy as np
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningDataModule, Trainer
 
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
@@ -20,7 +21,7 @@ from batchwell.datamodules.loading.loader import NO_OVERFIT_BATCHES, Loader
 from batchwell.datamodules.loading.pipeline import Pipeline, Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget
 from batchwell.datamodules.loading.sampler import PlanSampler, Session, evaluation_examples, training_examples
-from batchwell.datamodules.options import Split, count_or_share, transform_list, whole_number
+from batchwell.datamodules.options import Split, count_or_share, transform_list
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
 from batchwell.transforms.compose import Transform
@@ -279,8 +280,8 @@ class BaseDataModule(LightningDataModule, ABC):
         self._spec = None
 
     def _for_each_split(self, stage: str | None, action: Callable[[Split], None]) -> list[FileNotFoundError]:
-        if stage is not None and stage not in _SPLITS_OF_STAGE:
-            raise ValueError(f"The stage must be one of {', '.join(_SPLITS_OF_STAGE)}, but got {stage!r}.")
+        if stage is not None:
+            one_of("The stage", stage, _SPLITS_OF_STAGE)
         # Without a stage, a split that is not there is an error only for the stage that comes to need it.
         missing = []
         for split in _SPLITS_OF_STAGE[stage] if stage else _SPLITS:

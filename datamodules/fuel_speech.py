@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from batchwell.arguments import one_of
 from batchwell.datamodules.formats.fuel_hdf5 import FuelHeader, read_header, read_utterances
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech_base import BaseSpeechDataModule, ClosingRule, Source
@@ -54,8 +55,7 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
             pad=pad,
             **loader,
         )
-        if statistics_from not in ("file", "train"):
-            raise ValueError(f"statistics_from must be 'file' or 'train', but got {statistics_from!r}.")
+        one_of("statistics_from", statistics_from, ("file", "train"))
         self.file = Path(file).expanduser()
         self.phone_set, self.statistics_from = phone_set, statistics_from
         self.feature_options = {"precomputed": True}

@@ -9,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.image_dataset import Columns, ImageDataset
 from batchwell.datamodules.loading.pipeline import Steps
-from batchwell.datamodules.options import LoaderOptions, Split, whole_number
+from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.pictures import image_grid
 from batchwell.transforms.images import Binarization, Binarize
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from batchwell.arguments import whole_number
 from batchwell.transforms.compose import Transform
 
 Split = Literal["train", "val", "test", "predict"]
@@ -45,13 +46,6 @@ class LoaderOptions(TypedDict, total=False):
     train_transforms: list[Transform] | None
     device_transforms: list[Transform] | None
     cache_dir: str | Path | None
-
-
-def whole_number(name: str, value: int, minimum: int = 1) -> int:
-    """Returns `value` as a plain int, or refuses it by the option's name."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, but got {value!r}.")
-    return int(value)
 
 
 def count_or_share(name: str, value: int | float) -> int | float:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from torch.utils.data import IterableDataset
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import Steps
-from batchwell.datamodules.options import LoaderOptions, Split, whole_number
+from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.slot_picture import draw_slots
 from batchwell.datamodules.slot_sources import CollatedDataset, Examples, collate_json_lines
 from batchwell.datamodules.storage.cache import CacheEntry

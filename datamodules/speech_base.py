@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack, cast
 
 from tqdm.auto import tqdm
 
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.formats.audio import IncompleteCorpusError
 from batchwell.datamodules.loading.frame_floor import FrameFloor
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
-from batchwell.datamodules.options import LoaderOptions, Split, whole_number
+from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech_dataset import SpeechDataset
 from batchwell.datamodules.speech_front_end import record_steps
 from batchwell.datamodules.speech_picture import draw_utterances
@@ -75,8 +76,7 @@ class BaseSpeechDataModule(BaseDataModule):
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
-        if closing_rule not in ("ceiling", "floor"):
-            raise ValueError(f"closing_rule must be 'ceiling' or 'floor', but got {closing_rule!r}.")
+        one_of("closing_rule", closing_rule, ("ceiling", "floor"))
         self.max_frames = None if max_frames is None else whole_number("max_frames", max_frames)
         self.closing_rule, self.normalize, self.alignments, self.pad = closing_rule, normalize, alignments, pad
         self._adopted: dict[str, Any] = {}

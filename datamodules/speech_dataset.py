@@ -11,6 +11,7 @@ from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.storage.utterances import UNALIGNED, Statistics, StoredUtterances
+from batchwell.offsets import array_offsets
 from batchwell.transforms.pad import IGNORED_LABEL
 
 
@@ -32,14 +33,14 @@ class SpeechDataset(BatchDataset):
         self.stored, self.alignments, self.padded = stored, alignments, padded
         self.lengths = stored.frame_counts
         self.lacks: str | None = None
-        self._frame_starts = _offsets(self.lengths)
+        self._frame_starts = array_offsets(self.lengths)
 
     def serve(self, labels: Mapping[str, int | None], statistics: Statistics | None) -> None:
         """Sets each stored symbol's label, or None to drop it, and the statistics to normalise by."""
         table = [IGNORED_LABEL if labels[symbol] is None else labels[symbol] for symbol in self.stored.symbols]
         stored_labels = np.array(table, np.int64)[self.stored.labels]
         kept = stored_labels != IGNORED_LABEL
-        self._stored_label_starts, kept_before = _offsets(self.stored.label_counts), _offsets(kept)
+        self._stored_label_starts, kept_before = array_offsets(self.stored.label_counts), array_offsets(kept)
         self._labels, self._label_starts = stored_labels[kept], kept_before[self._stored_label_starts]
         positions = kept_before[:-1] - np.repeat(self._label_starts[:-1], self.stored.label_counts)
         # Each stored label's value and position after the drops. Unaligned frames look up the extra last column.
@@ -116,15 +117,9 @@ class SpeechDataset(BatchDataset):
         return [self.stored.ids[index] for index in indices.tolist()]
 
 
-def _offsets(counts: NDArray[Any]) -> Indices:
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
-
-
 def _ragged_rows(starts: Indices, indices: Indices) -> tuple[Indices, torch.Tensor]:
     counts = starts[indices + 1] - starts[indices]
-    offsets = _offsets(counts)
+    offsets = array_offsets(counts)
     return np.repeat(starts[indices] - offsets[:-1], counts) + np.arange(offsets[-1]), torch.from_numpy(offsets)
 
 

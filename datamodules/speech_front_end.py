@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwell.datamodules.options import whole_number
+from batchwell.arguments import whole_number
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.fbank import Fbank

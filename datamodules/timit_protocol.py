@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from batchwell.arguments import one_of
+
 PhoneSet = Literal[61, 48, 39]
 
 # The core test set of the corpus's own documentation, and the development set that Kaldi made the convention.
@@ -39,8 +41,7 @@ _FOLDINGS = [dict(pair.split(":") for pair in pairs.split()) for pairs in (_FROM
 
 def fold(phone: str, phone_set: PhoneSet) -> str | None:
     """A phone's name in a set of the same size or smaller. Folding drops the glottal stop, which gives None."""
-    if phone_set not in (61, 48, 39):
-        raise ValueError(f"phone_set must be 61, 48 or 39, got {phone_set!r}.")
+    one_of("phone_set", phone_set, (61, 48, 39))
     for folding in _FOLDINGS[: (61, 48, 39).index(phone_set)]:
         phone = folding.get(phone, phone)
     return None if phone == GLOTTAL_STOP and phone_set != 61 else phone

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from batchwell.arguments import one_of
 from batchwell.datamodules.formats.audio import IncompleteCorpusError
 from batchwell.datamodules.formats.timit_tree import TimitFiles
 from batchwell.datamodules.options import Split
@@ -23,8 +24,7 @@ class TimitSplits:
         test_speakers: Sequence[str] | None,
         include_sa: bool,
     ) -> None:
-        if test_set not in ("core", "complete"):
-            raise ValueError(f"test_set must be 'core' or 'complete', but got {test_set!r}.")
+        one_of("test_set", test_set, ("core", "complete"))
         self.test_set, self.include_sa = test_set, include_sa
         given = {"val": val_speakers, "test": test_speakers}
         self.named = {split: _speaker_names(names) for split, names in given.items() if names is not None}

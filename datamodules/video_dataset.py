@@ -13,6 +13,7 @@ from batchwell.datamodules.formats.tfrecord import FOOTER_BYTES, HEADER_BYTES, j
 from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH, Video, parse_video
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.storage.split_index import SplitIndex
+from batchwell.offsets import array_offsets
 
 
 class VideoDataset(BatchDataset):
@@ -98,7 +99,7 @@ class VideoDataset(BatchDataset):
 
 
 def _joined(labels: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:
-    return np.fromiter(chain.from_iterable(labels), np.int64), np.cumsum([0, *map(len, labels)])
+    return np.fromiter(chain.from_iterable(labels), np.int64), array_offsets([*map(len, labels)])
 
 
 def _ragged(values: np.ndarray, offsets: Indices | list[int]) -> Ragged:

@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.formats.video_records import RecordKind
 from batchwell.datamodules.formats.vocabulary import read_vocabulary
 from batchwell.datamodules.loading.pipeline import Steps
-from batchwell.datamodules.options import LoaderOptions, Split, whole_number
+from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.storage.ranges import Storage, is_url
 from batchwell.datamodules.storage.shards import find_shards, locate

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
@@ -48,12 +49,10 @@ class AcousticModel(ReferenceModel):
         spec: Spec | None = None,
     ) -> None:
         super().__init__()
-        if encoder not in ("lstm", "conv") or schedule not in ("constant", "cosine"):
-            raise ValueError(f"Expected encoder lstm or conv, and schedule constant or cosine: {encoder}, {schedule}.")
-        if min(hidden_size, num_layers, channels) < 1:
-            raise ValueError(
-                f"hidden_size, num_layers and channels must be at least 1, not {hidden_size}, {num_layers}, {channels}."
-            )
+        one_of("encoder", encoder, ("lstm", "conv"))
+        one_of("schedule", schedule, ("constant", "cosine"))
+        for name, size in {"hidden_size": hidden_size, "num_layers": num_layers, "channels": channels}.items():
+            whole_number(name, size)
         self.save_hyperparameters(ignore="spec")
         self.use_spec(spec)
 

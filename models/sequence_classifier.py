@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
+from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.convolution import SequenceConv
@@ -55,8 +56,7 @@ class SequenceClassifier(ReferenceModel):
         spec: Spec | None = None,
     ) -> None:
         super().__init__()
-        if encoder not in ("conv", "lstm"):
-            raise ValueError(f"encoder must be 'conv' or 'lstm', got {encoder!r}.")
+        one_of("encoder", encoder, ("conv", "lstm"))
         if min(embedding_size, hidden_size, num_layers, len(windows), *windows) < 1:
             raise ValueError("embedding_size, hidden_size, num_layers and at least one window must each be 1 or more.")
         self.save_hyperparameters(ignore="spec")

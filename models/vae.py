@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL
@@ -69,10 +70,9 @@ class VAE(ReferenceModel):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="spec")
-        choices = {"num_layers": (1, 2), "objective": get_args(Objective), "schedule": ("stages", "cosine")}
-        for name, allowed in choices.items():
-            if self.hparams[name] not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, but got {self.hparams[name]!r}.")
+        one_of("num_layers", num_layers, (1, 2))
+        one_of("objective", objective, get_args(Objective))
+        one_of("schedule", schedule, ("stages", "cosine"))
         self.hidden_sizes = hidden_sizes or [200, 100][:num_layers]
         self.latent_sizes = latent_sizes or [100, 50][-num_layers:]
         for name, sizes in (("hidden_sizes", self.hidden_sizes), ("latent_sizes", self.latent_sizes)):
@@ -81,8 +81,7 @@ class VAE(ReferenceModel):
                     f"{name} needs one positive size for each of num_layers={num_layers}, but got {sizes}."
                 )
         for name in ("k", "schedule_epochs", "val_samples", "test_samples"):
-            if self.hparams[name] < 1:
-                raise ValueError(f"{name} must be at least 1, but got {self.hparams[name]}.")
+            whole_number(name, self.hparams[name])
         self.objective, self.k, self.eval_seed = objective, k, eval_seed
         self.val_samples, self.test_samples = val_samples, test_samples
         self.val_nll, self.test_nll = MeanNLL(), MeanNLL()

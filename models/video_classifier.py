@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
+from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.youtube8m import YouTube8MMetrics, best_classes
@@ -208,9 +209,8 @@ class VideoClassifier(ReferenceModel):
 
     def _check_options(self) -> None:
         options = self.hparams
-        for name, choices in {"encoder": get_args(Encoder), "optimizer": tuple(_OPTIMIZERS)}.items():
-            if options[name] not in choices:
-                raise ValueError(f"{name} is {options[name]!r}; expected one of {', '.join(choices)}.")
+        one_of("encoder", options["encoder"], get_args(Encoder))
+        one_of("optimizer", options["optimizer"], _OPTIMIZERS)
         for name in {"top_k", "decay_every_steps", *_NETWORKS[options["encoder"]][1]} - {"dropout"}:
             if options[name] is not None and np.min(options[name]) < 1:
                 raise ValueError(f"{name} is {options[name]}; it must be at least 1.")

@@ -3,7 +3,7 @@
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
 from batchwell.transforms.boundaries import AddBoundaries, StripBoundaries
 from batchwell.transforms.collate import Collate
-from batchwell.transforms.compose import Compose, RandomTransform, Transform
+from batchwell.transforms.compose import BatchTransform, Compose, RandomTransform, Transform
 from batchwell.transforms.dequantize import Dequantize
 from batchwell.transforms.fbank import Fbank
 from batchwell.transforms.features import ConvReshape, Deltas, Normalize, Subsample, WindowFeatures
@@ -19,6 +19,7 @@ from batchwell.transforms.spec_augment import SpecAugment
 
 __all__ = [
     "AddBoundaries",
+    "BatchTransform",
     "Binarize",
     "Collate",
     "Compose",

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchwell.batch import Batch, Ragged
-from batchwell.transforms.frames import Frames, get_field
+from batchwell.arguments import one_of
+from batchwell.batch import Batch, Ragged, get_field
+from batchwell.transforms.compose import BatchTransform
+from batchwell.transforms.frames import Frames
 from batchwell.transforms.pad import IGNORED_LABEL
 
 
-class PadAlignment:
+class PadAlignment(BatchTransform):
     """Turns `alignment` into the one-hot `[B, T, L]`, from positions or `[frames, labels]` matrices.
 
     Args:
@@ -47,7 +49,7 @@ class PadAlignment:
         return one_hot(Frames(batch, self.field).padded(IGNORED_LABEL), width)
 
 
-class UniformAlignment:
+class UniformAlignment(BatchTransform):
     """Adds a one-hot `alignment` that shares each utterance's frames evenly among its labels, as for a flat start.
 
     `frame_labels`, where the batch has them, are made anew to match.
@@ -66,8 +68,7 @@ class UniformAlignment:
         features: str = "features",
         labels: str = "phonemes",
     ) -> None:
-        if remainder not in ("spread", "unlabelled"):
-            raise ValueError(f"remainder must be 'spread' or 'unlabelled', got {remainder!r}.")
+        one_of("remainder", remainder, ("spread", "unlabelled"))
         self.remainder, self.features, self.labels = remainder, features, labels
 
     def __call__(self, batch: Batch) -> Batch:
@@ -84,7 +85,7 @@ class UniformAlignment:
         return FrameLabels(features=self.features, labels=self.labels)(aligned) if "frame_labels" in batch else aligned
 
 
-class FrameLabels:
+class FrameLabels(BatchTransform):
     """Adds `frame_labels` from `alignment`, ragged or padded as the features are. A frame with no label gets -100.
 
     Args:
@@ -101,8 +102,7 @@ class FrameLabels:
         features: str = "features",
         labels: str = "phonemes",
     ) -> None:
-        if first_frame not in ("aligned", "second_label"):
-            raise ValueError(f"first_frame must be 'aligned' or 'second_label', got {first_frame!r}.")
+        one_of("first_frame", first_frame, ("aligned", "second_label"))
         self.first_frame, self.features, self.labels = first_frame, features, labels
 
     def __call__(self, batch: Batch) -> Batch:

@@ -7,11 +7,12 @@ from torch.nn.functional import pad
 from batchwell.batch import Batch, Ragged
 from batchwell.offsets import length_mask
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, one_hot
+from batchwell.transforms.compose import BatchTransform
 from batchwell.transforms.frames import Frames
 from batchwell.transforms.pad import IGNORED_LABEL
 
 
-class AddBoundaries:
+class AddBoundaries(BatchTransform):
     """Numbers the labels as the Fuel pipelines do: a start symbol 0, the phones from 1, an end symbol last.
 
     `alignment` and `frame_labels` follow: unlabelled frames at either end go to the start and end symbols.
@@ -42,7 +43,7 @@ class AddBoundaries:
         return FrameLabels(features=self.features, labels=self.labels)(bounded) if "frame_labels" in batch else bounded
 
 
-class StripBoundaries:
+class StripBoundaries(BatchTransform):
     """Undoes `AddBoundaries`: drops each sequence's first and last label, and counts the phones from 0.
 
     Args:

@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch import Batch, num_examples
 from batchwell.transforms.noise import Noise
+
+
+class BatchTransform(ABC):
+    """A transform without randomness. Any callable will do, but a config can give a subclass by its short name."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Any:
+        """Returns the transformed batch, and leaves `batch` unchanged."""
 
 
 class RandomTransform(ABC):
@@ -18,7 +26,7 @@ class RandomTransform(ABC):
         """Returns the transformed batch, and leaves `batch` unchanged."""
 
 
-Transform = Callable[[Batch], Any] | RandomTransform
+Transform = BatchTransform | RandomTransform | Callable[[Batch], Any]
 
 
 class Compose(RandomTransform):
@@ -57,8 +65,7 @@ class Compose(RandomTransform):
 
     def _unkeyed_noise(self, batch: Batch) -> Noise:
         self._num_unkeyed_calls += 1
-        field = next(iter(batch.values()))
-        size = field.batch_size if isinstance(field, Ragged | Sparse) else len(field)
+        size = num_examples(next(iter(batch.values())))
         return Noise(batch.get("index", torch.arange(size)), (torch.initial_seed(), self._num_unkeyed_calls))
 
 

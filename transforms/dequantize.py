@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch import Batch, Ragged, get_field
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import length_mask
+from batchwell.transforms.compose import BatchTransform
 
 _CACHED_ELEMENTS = 1 << 18  # so few floats are still in the processor's cache when they are scaled
 _THREAD_ELEMENTS = 1 << 21  # the least work that is worth a thread
@@ -19,7 +20,7 @@ _THREAD_ELEMENTS = 1 << 21  # the least work that is worth a thread
 _Job = tuple[NDArray[np.uint8], NDArray[np.float32]]
 
 
-class Dequantize:
+class Dequantize(BatchTransform):
     """Maps each byte to float32 `byte * range / 255 + range / 512 + minimum`, where `range = maximum - minimum`.
 
     A field may be a tensor or `Ragged`. Where a padded field `x` comes with `x_mask`, its padding becomes exactly 0.
@@ -57,9 +58,7 @@ class Dequantize:
     def _apply(self, batch: Batch, longest: Mapping[str, int]) -> Batch:
         result = dict(batch)
         for name in self.fields:
-            if name not in batch:
-                raise ValueError(f"Dequantize needs a field {name!r}, but the batch has {list(batch)}.")
-            field = batch[name]
+            field = get_field(batch, name)
             dtype = (field.values if isinstance(field, Ragged) else field).dtype
             if dtype != torch.uint8:
                 raise TypeError(f"Dequantize takes uint8, but {name!r} is {dtype}. Is it dequantized already?")

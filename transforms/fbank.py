@@ -5,8 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged
-from batchwell.transforms.frames import constant, get_field
+from batchwell.batch import Batch, Ragged, get_field
+from batchwell.transforms.compose import BatchTransform
+from batchwell.transforms.frames import constant
 
 INT16_SCALE = 32768.0
 PREEMPHASIS = 0.97
@@ -16,7 +17,7 @@ FLOOR = torch.finfo(torch.float32).eps
 CPU_BLOCK_FRAMES = 512
 
 
-class Fbank:
+class Fbank(BatchTransform):
     """Replaces ragged audio by ragged `features`: the raw log energy, then log mel bins from low to high.
 
     The values are those of Kaldi's `compute-fbank-feats` without dither. Only whole frames are kept.

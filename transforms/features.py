@@ -6,13 +6,15 @@ from typing import Literal
 import numpy as np
 import torch
 
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged
+from batchwell.transforms.compose import BatchTransform
 from batchwell.transforms.frames import Frames, constant
 
 FRAMEWISE_FIELDS = ("frame_labels", "alignment")
 
 
-class Deltas:
+class Deltas(BatchTransform):
     """Appends derivatives over time, as Kaldi's `add-deltas` does: `D` values become `(order + 1) * D`.
 
     Args:
@@ -22,9 +24,7 @@ class Deltas:
     """
 
     def __init__(self, order: int = 2, *, window: int = 2, field: str = "features") -> None:
-        if order < 1 or window < 1:
-            raise ValueError(f"Deltas needs an order and a window of at least 1, got {order} and {window}.")
-        self.order, self.window, self.field = order, window, field
+        self.order, self.window, self.field = whole_number("order", order), whole_number("window", window), field
 
     def __call__(self, batch: Batch) -> Batch:
         frames = _float_frames(batch, self.field)
@@ -43,7 +43,7 @@ class Deltas:
         return torch.from_numpy(np.stack(filters))
 
 
-class Normalize:
+class Normalize(BatchTransform):
     """Subtracts a mean and divides by a deviation, along the last axis.
 
     Args:
@@ -69,7 +69,7 @@ class Normalize:
         return frames.replace((values - constant(self.mean, values)).div_(constant(self.std, values)))
 
 
-class WindowFeatures:
+class WindowFeatures(BatchTransform):
     """Puts each frame beside its `size // 2` neighbours on each side, so an even size acts as the next odd one.
 
     Args:
@@ -82,9 +82,8 @@ class WindowFeatures:
     def __init__(
         self, size: int, *, order: Literal["time", "center_first"] = "time", wrap: bool = False, field: str = "features"
     ) -> None:
-        if size < 1 or order not in ("time", "center_first"):
-            raise ValueError(f"Expected a size from 1 and the order 'time' or 'center_first', got {size}, {order!r}.")
-        self.size, self.order, self.wrap, self.field = size, order, wrap, field
+        one_of("order", order, ("time", "center_first"))
+        self.size, self.order, self.wrap, self.field = whole_number("size", size), order, wrap, field
 
     def __call__(self, batch: Batch) -> Batch:
         frames = Frames(batch, self.field)
@@ -99,7 +98,7 @@ class WindowFeatures:
         return frames.replace(windows.flatten(1))
 
 
-class Subsample:
+class Subsample(BatchTransform):
     """Keeps frames 0, `step`, `2 * step` ... of each utterance, with their lengths, masks and frame labels.
 
     Args:
@@ -109,9 +108,7 @@ class Subsample:
     """
 
     def __init__(self, step: int, *, field: str = "features", along: Sequence[str] = FRAMEWISE_FIELDS) -> None:
-        if step < 1:
-            raise ValueError(f"Subsample needs a step of at least 1, got {step}.")
-        self.step, self.field, self.along = step, field, list(along)
+        self.step, self.field, self.along = whole_number("step", step), field, list(along)
 
     def __call__(self, batch: Batch) -> Batch:
         thinned = dict(batch)
@@ -128,7 +125,7 @@ class Subsample:
         return thinned
 
 
-class ConvReshape:
+class ConvReshape(BatchTransform):
     """Splits each frame into three channels, for features, deltas and delta-deltas: `[3F]` becomes `[3, F]`.
 
     Args:
@@ -140,8 +137,7 @@ class ConvReshape:
     def __init__(
         self, quaternion: bool = False, *, zero_channel: Literal["first", "last"] = "last", field: str = "features"
     ) -> None:
-        if zero_channel not in ("first", "last"):
-            raise ValueError(f"zero_channel must be 'first' or 'last', got {zero_channel!r}.")
+        one_of("zero_channel", zero_channel, ("first", "last"))
         self.quaternion, self.zero_channel, self.field = quaternion, zero_channel, field
 
     def __call__(self, batch: Batch) -> Batch:

@@ -5,15 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch import Batch, Ragged, get_field
 from batchwell.offsets import length_mask, locate_rows, move
-
-
-def get_field(batch: Batch, name: str) -> Any:
-    """Returns a field, or says which fields there are."""
-    if name not in batch:
-        raise ValueError(f"The batch has no field {name!r}. Its fields are {list(batch)}.")
-    return batch[name]
 
 
 class Frames:

@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.batch import Batch
+from batchwell.arguments import one_of
+from batchwell.batch import Batch, get_field
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 
@@ -28,15 +29,11 @@ class Binarize(RandomTransform):
     """
 
     def __init__(self, mode: Binarization = "dynamic", field: str = "image") -> None:
-        if mode not in get_args(Binarization):
-            raise ValueError(f"The binarization must be one of {', '.join(get_args(Binarization))}, but got {mode!r}.")
-        self.mode = mode
+        self.mode = one_of("The binarization", mode, get_args(Binarization))
         self.field = field
 
     def __call__(self, batch: Batch, noise: Noise) -> Batch:
-        if self.field not in batch:
-            raise ValueError(f"Binarize needs the field {self.field!r}, but the batch has {list(batch)}. Set field.")
-        images = batch[self.field]
+        images = get_field(batch, self.field)
         if self.mode == "none" or images.dtype == torch.bool:
             return {**batch, self.field: unit_grey(images)}
         is_bytes = images.dtype == torch.uint8

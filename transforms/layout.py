@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse
-from batchwell.transforms.frames import Frames, get_field
+from batchwell.batch import Batch, Ragged, Sparse, get_field, num_examples
+from batchwell.transforms.compose import BatchTransform
+from batchwell.transforms.frames import Frames
 
 
-class SortByLength:
+class SortByLength(BatchTransform):
     """Orders a batch's examples by the length of one field. Ties keep their order, and every field follows.
 
     Args:
@@ -26,12 +27,12 @@ class SortByLength:
         lengths = key.lengths if isinstance(key, Ragged | Sparse) else Frames(batch, self.field).lengths
         order = lengths.argsort(descending=self.descending, stable=True)
         for name, value in batch.items():
-            if _batch_size(value) != len(order):
-                raise ValueError(f"SortByLength needs {len(order)} examples in {name!r}, got {_batch_size(value)}.")
+            if num_examples(value) != len(order):
+                raise ValueError(f"SortByLength needs {len(order)} examples in {name!r}, got {num_examples(value)}.")
         return {name: _select(value, order) for name, value in batch.items()}
 
 
-class Reshape:
+class Reshape(BatchTransform):
     """Gives each flat example the shape that another field holds, and removes that field.
 
     The result is ragged if the examples differ in their first axis alone, and otherwise a list of tensors.
@@ -60,7 +61,7 @@ class Reshape:
         return {**others, self.field: Ragged.from_list(examples) if alike else examples}
 
 
-class Transpose:
+class Transpose(BatchTransform):
     """Permutes the axes of padded fields, such as to time-major. Other steps expect batch-first, so it comes last.
 
     Args:
@@ -84,7 +85,7 @@ class Transpose:
         return permuted
 
 
-class InputsAndTargets:
+class InputsAndTargets(BatchTransform):
     """Turns a batch into the pair `(inputs, targets)` of Keras-style loops. It must be the last step.
 
     Args:
@@ -103,11 +104,7 @@ class InputsAndTargets:
         # These have one entry an example even when the other fields are time-major.
         counted = [value for name, value in batch.items() if name == "index" or name.endswith("_lengths")]
         sized = [*counted, *inputs][0]
-        return inputs, torch.zeros(_batch_size(sized), device=getattr(sized, "device", None))
-
-
-def _batch_size(value: Any) -> int:
-    return value.batch_size if isinstance(value, Ragged | Sparse) else len(value)
+        return inputs, torch.zeros(num_examples(sized), device=getattr(sized, "device", None))
 
 
 def _select(value: Any, order: Tensor) -> Any:

@@ -4,12 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import row_owners
+from batchwell.transforms.compose import BatchTransform
 
 
-class MultiHot:
+class MultiHot(BatchTransform):
     """Replaces ragged class numbers by float32 `[B, num_classes]`, with 1 at each of an example's classes.
 
     Args:
@@ -19,9 +21,7 @@ class MultiHot:
     """
 
     def __init__(self, num_classes: int = 3862, field: str = "labels") -> None:
-        if num_classes < 1:
-            raise ValueError(f"num_classes is {num_classes}; it must be at least 1.")
-        self.num_classes = num_classes
+        self.num_classes = whole_number("num_classes", num_classes)
         self.field = field
 
     def __call__(self, batch: Batch) -> Batch:

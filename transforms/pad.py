@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from batchwell.batch import Batch, Ragged
+from batchwell.transforms.compose import BatchTransform
 
 IGNORED_LABEL = -100  # the default ignore_index of PyTorch's losses
 
 
-class Pad:
+class Pad(BatchTransform):
     """Replaces a ragged field ``x`` by ``x`` ``[B, T, ...]``, ``x_lengths`` ``[B]`` and ``x_mask`` ``[B, T]``.
 
     Two levels give ``[B, S, T, ...]``, ``[B, S]`` and ``[B, S, T]``. The mask is true on real items.

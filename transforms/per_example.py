@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch import Batch, Ragged, get_field
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 
@@ -27,9 +27,7 @@ class PerExample(RandomTransform):
         self.field = field
 
     def __call__(self, batch: Batch, noise: Noise) -> Batch:
-        if self.field not in batch:
-            raise ValueError(f"PerExample needs the field {self.field!r}, but the batch has {list(batch)}. Set field.")
-        column = batch[self.field]
+        column = get_field(batch, self.field)
         is_ragged = isinstance(column, Ragged)
         examples = column.values.split(column.lengths.tolist()) if is_ragged else column
         results = []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import move
@@ -24,9 +25,7 @@ class SampleSegments(RandomTransform):
     """
 
     def __init__(self, num_segments: int, fields: str | Sequence[str] = ("rgb", "audio")) -> None:
-        if num_segments < 1:
-            raise ValueError(f"num_segments is {num_segments}; it must be at least 1.")
-        self.num_segments = num_segments
+        self.num_segments = whole_number("num_segments", num_segments)
         self.fields = [fields] if isinstance(fields, str) else list(fields)
 
     def __call__(self, batch: Batch, noise: Noise) -> Batch:

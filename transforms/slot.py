@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
 
+from batchwell.arguments import one_of
+
 SlotKind = Literal["dense", "index", "sparse_binary", "sparse_float", "text"]
 
 
@@ -28,10 +30,8 @@ class Slot:
     shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(SlotKind):
-            raise ValueError(f"Unknown kind {self.kind!r}. Choose one of {', '.join(get_args(SlotKind))}.")
-        if self.levels not in (0, 1, 2):
-            raise ValueError(f"levels must be 0, 1 or 2, got {self.levels!r}.")
+        one_of("kind", self.kind, get_args(SlotKind))
+        one_of("levels", self.levels, (0, 1, 2))
         if self.shape is not None and self.kind != "dense":
             raise ValueError(f"Only a dense slot has a shape, and this one is {self.kind}.")
         if self.kind == "text" and (self.dim is not None or self.levels):

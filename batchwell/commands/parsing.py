@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse.typing import PositiveInt
 from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
 from batchwell.configs import shipped_configs
@@ -27,7 +27,7 @@ class Parser(LightningArgumentParser):
     """A parser that reports a mistake without the screens of usage."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ValueError(f"{_gist(message)}\nSee --help, and --model.help CLASS or --data.help CLASS.") from ex
+        raise ValueError(message) from ex
 
 
 class BatchwellCLI(LightningCLI):
@@ -63,6 +63,13 @@ class BatchwellCLI(LightningCLI):
                 parser_class=Parser,
                 parser_kwargs={"prog": f"batchwell {command}", "description": COMMANDS[command][1]},
             )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
+            hint = "See --help, and --model.help CLASS or --data.help CLASS."
+            raise ValueError(f"{_gist(str(error))}\n{hint}") from error
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.arguments import one_of
 from batchwell.datamodules.formats.tfrecord import frame_record
 from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
 from batchwell.files import write_whole
@@ -52,8 +53,7 @@ def write_youtube8m(
         seed: Decides the patterns and the videos.
     """
     sizes = {"train": train_videos, "validate": val_videos, "test": test_videos}
-    if level not in ("frame", "video"):
-        raise ValueError(f"level is {level!r}; expected 'frame' or 'video'.")
+    one_of("level", level, ("frame", "video"))
     if min(sizes.values()) < 0 or videos_per_shard < 1 or not 1 <= min_frames <= max_frames:
         raise ValueError("Expected split sizes >= 0, videos_per_shard >= 1 and 1 <= min_frames <= max_frames.")
     root = Path(folder).expanduser()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH
+from batchwell.offsets import array_offsets
 
 Positions = NDArray[np.int64]
 
@@ -94,13 +95,13 @@ class _Features:
     def small_integers(self, key: bytes) -> tuple[Positions, Positions]:
         """All records' values end to end, and each record's offset among them. They must be below 2**14."""
         starts, ends = self.values(_INTEGERS, key)
-        borders = np.concatenate([[0], (ends - starts).cumsum()])
+        borders = array_offsets(ends - starts)
         encoded = self.bytes[np.arange(borders[-1]) + (starts - borders[:-1]).repeat(ends - starts)].astype(np.int64)
         previous, is_last = np.concatenate([[0], encoded]), encoded < 0x80
         _require(is_last | (previous[:-1] < 0x80))
         _require(previous[borders] < 0x80)
         values = np.where(previous[:-1] < 0x80, encoded, (encoded << 7) | (previous[:-1] & 0x7F))
-        return values[is_last], np.concatenate([[0], is_last.cumsum()])[borders]
+        return values[is_last], array_offsets(is_last)[borders]
 
     def _windows(self, dtype: str) -> np.ndarray:
         """A value of this type at every byte."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwell.datamodules.loading.dataset import Indices
+from batchwell.offsets import array_offsets
 
 PLAN_VERSION = 1  # Raise it whenever a seed leads to other batches than before.
 
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
     @classmethod
     def cut(cls, order: Indices, sizes: Indices) -> "Plan":
         """Cuts `order` into batches of the given sizes."""
-        return cls(order, np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64))
+        return cls(order, array_offsets(sizes))
 
     @property
     def num_batches(self) -> int:

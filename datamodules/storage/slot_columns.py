@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from batchwell.batch import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.storage.cache import MappedArray
+from batchwell.offsets import array_offsets
 from batchwell.transforms.slot import Slot
 
 FORMAT_VERSION = 1
@@ -76,7 +77,7 @@ class StoredSlots(BatchDataset):
         for level in self._offsets[name]:
             starts = level.array[rows]
             lengths = level.array[rows + 1] - starts
-            offsets = np.concatenate([[0], lengths.cumsum()])
+            offsets = array_offsets(lengths)
             rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
             levels.append(torch.from_numpy(offsets))
         values, *weights = (torch.from_numpy(part.array.take(rows, axis=0)) for part in self._values[name])
@@ -93,7 +94,7 @@ class StoredSlots(BatchDataset):
 def _take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
     if isinstance(field, list):
         texts = [text.encode(errors="surrogatepass") for text in field]
-        return [np.frombuffer(b"".join(texts), np.uint8)], [np.cumsum([0, *map(len, texts)])]
+        return [np.frombuffer(b"".join(texts), np.uint8)], [array_offsets([*map(len, texts)])]
     if isinstance(field, Sparse):
         values, levels = [field.indices, field.weights], [*field.offsets, field.row_offsets]
     else:

@@ -17,6 +17,7 @@ from batchwell.datamodules.storage.cache import CacheEntry, MappedArray, digest
 from batchwell.datamodules.storage.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.storage.shard_index import INDEX_VERSION, ShardIndex
 from batchwell.datamodules.storage.shards import Shard
+from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class SplitIndex:
 
     @cached_property
     def _starts(self) -> NDArray[np.int64]:
-        return np.cumsum([0, *self._summary["counts"]])
+        return array_offsets(self._summary["counts"])
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Ragged
 from batchwell.models.layers.lengths import require_ragged
 from batchwell.offsets import row_owners
@@ -34,10 +35,8 @@ class SequenceConv(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        if window < 1:
-            raise ValueError(f"window must be at least 1, got {window}.")
         self.in_features = in_features
-        self.window = window
+        self.window = whole_number("window", window)
         self.context_start = -(window // 2) if context_start is None else context_start
         self.linear = nn.Linear(window * in_features, out_features, bias=bias)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from batchwell.arguments import whole_number
 from batchwell.batch import Ragged, Sparse
 from batchwell.models.layers.lengths import shared_offsets
 
@@ -27,10 +28,8 @@ class MultiLinear(nn.Module):
         self, in_features: int | Sequence[int], out_features: int, *, num_flatten_dims: int = 1, bias: bool = True
     ) -> None:
         super().__init__()
-        if num_flatten_dims < 1:
-            raise ValueError(f"num_flatten_dims must be at least 1, got {num_flatten_dims}.")
         self.in_features = [in_features] if isinstance(in_features, int) else list(in_features)
-        self.num_flatten_dims = num_flatten_dims
+        self.num_flatten_dims = whole_number("num_flatten_dims", num_flatten_dims)
         self.linear = nn.Linear(sum(self.in_features), out_features, bias=bias)
 
     def forward(self, *inputs: Tensor | Ragged) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from batchwell.arguments import one_of
 from batchwell.batch import Ragged
 from batchwell.models.layers.lengths import require_ragged
 from batchwell.offsets import offsets_at, row_owners
@@ -69,8 +70,7 @@ class SequencePool(nn.Module):
 
 
 def _check_mode(mode: str) -> None:
-    if mode not in get_args(PoolMode):
-        raise ValueError(f"Unknown pooling {mode!r}. Choose one of {', '.join(get_args(PoolMode))}.")
+    one_of("The pooling", mode, get_args(PoolMode))
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from batchwell.arguments import one_of
+
 Scoring = Literal["kaldi", "speechbrain", "qcnn"]
 SILENCE = "sil"
 _FIXED_POINT = 1 << 32
@@ -42,9 +44,7 @@ class PhoneErrorRate(Metric):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if scoring not in get_args(Scoring):
-            raise ValueError(f"scoring must be one of {get_args(Scoring)}, got {scoring!r}.")
-        self.scoring = scoring
+        self.scoring = one_of("scoring", scoring, get_args(Scoring))
         pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
         self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
         for name in ("errors", "reference_phones", "summed_rates", "utterances"):

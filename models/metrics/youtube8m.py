@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
+from batchwell.arguments import whole_number
+
 # A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.
 _CLASS_SHIFT = 33
 _MERGED_ENTRIES = 1 << 21
@@ -55,9 +57,7 @@ class YouTube8MMetrics(Metric):
 
     def __init__(self, num_classes: int = 3862, top_k: int = 20) -> None:
         super().__init__()
-        if num_classes < 1 or top_k < 1:
-            raise ValueError(f"num_classes is {num_classes} and top_k is {top_k}; both must be at least 1.")
-        self.num_classes, self.top_k = num_classes, top_k
+        self.num_classes, self.top_k = whole_number("num_classes", num_classes), whole_number("top_k", top_k)
         self.add_state("kept", [], dist_reduce_fx="cat")
         # Whole numbers add up alike in any order.
         counters = {"videos": (), "first_hits": (), "class_positives": (num_classes,)}

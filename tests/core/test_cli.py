@@ -158,7 +158,10 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
         ([*FIT, "--data.batch_size=0"], "batch_size must be a whole number"),
         ([*FIT, "--data.data_dir=elsewhere"], "Found no train-images-idx3-ubyte.gz"),
         (["fit", "--config=mnist-sample", "--model=VEA"], "There is no class named VEA"),
-        (["fit", "--data=MNISTSampleDataModule", "--model=SpeechCTC"], "needs the field 'features'"),
+        (
+            ["fit", "--data=MNISTSampleDataModule", "--model=SpeechCTC", "--trainer.max_epochs=1"],
+            "needs the field 'features'",
+        ),
         ([*FIT, "--trainer.max_epochs=-5"], "max_epochs"),
         ([*FIT, "--trainer.overfit_batches=1"], "train_subset"),
         (["test"], "batchwell fit makes one"),
@@ -213,6 +216,14 @@ def test_synthesize_then_inspect(capsys, corpus, config, field, shape):
     if None in shape:  # one batch holds all six
         lengths = report["splits"]["train"]["lengths"]
         assert report["splits"]["train"]["padding_share"] == pytest.approx(1 - lengths["mean"] / lengths["max"])
+
+
+def test_transforms_go_by_their_short_names(capsys):
+    main(["synthesize", "timit", "made up", "--train_speakers=2", "--sentences=3", "--seconds=0.6"])
+    capsys.readouterr()
+    flags = ["--data.transforms+=WindowFeatures", "--data.transforms.size=3", "--data.device_transforms+=ConvReshape"]
+    main(["inspect", "--config=timit-framewise", "--data.data_dir=made up", *flags, "--json"])
+    assert json.loads(capsys.readouterr().out)["fields"]["features"]["shape"] == [None, 3, 123]
 
 
 def test_inspect_as_text(capsys):

@@ -173,10 +173,9 @@ def test_data_that_does_not_fit_is_refused():
         trainer.fit(VAE(), Numbers())
     with pytest.raises(ValueError, match="pixels of 0 and 1"):
         quiet_trainer(max_epochs=1).fit(VAE(), BinarizedArrayDataModule(images(), binarization="none"))
+    loader = ready(BinarizedArrayDataModule(images())).train_dataloader()
     with pytest.raises(ValueError, match=r"spec=datamodule\.spec"):
-        quiet_trainer(limit_val_batches=0, max_epochs=1).fit(
-            VAE(), ready(BinarizedArrayDataModule(images())).train_dataloader()
-        )
+        quiet_trainer(max_epochs=1).fit(VAE(), loader, loader)
 
 
 def test_metrics():

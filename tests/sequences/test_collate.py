@@ -141,10 +141,10 @@ def test_bad_sample(samples, message):
 @pytest.mark.parametrize(
     ("slot", "message"),
     [
-        ({"kind": "integer", "dim": 2}, "Unknown kind 'integer'"),
+        ({"kind": "integer", "dim": 2}, "kind must be one of dense.*'integer'"),
         ({"kind": "index"}, "needs a dim"),
         ({"kind": "index", "dim": 0}, "got 0"),
-        ({"kind": "index", "dim": 2, "levels": 3}, "0, 1 or 2"),
+        ({"kind": "index", "dim": 2, "levels": 3}, "one of 0, 1, 2"),
         ({"kind": "index", "dim": 2, "level": 1}, "keys of kind, dim, levels, shape"),
         ({"kind": "index", "shape": [2]}, "Only a dense slot"),
         ({"kind": "dense", "dim": 5, "shape": [2, 2]}, "does not hold"),

@@ -189,7 +189,7 @@ A, B = Ragged.from_lengths(torch.ones(3, 2), [1, 2]), Ragged.from_lengths(torch.
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: SequencePool("avg"), "Unknown pooling 'avg'.*average"),
+        (lambda: SequencePool("avg"), "average.*but got 'avg'"),
         (lambda: sequence_pool(A, "sum", level=1), "no level 1"),
         (lambda: sequence_pool(A.values, "sum"), "Ragged.*pad=False"),
         (lambda: SequenceConv(3, 1)(A), r"\[N, 3\], got \[3, 2\]"),

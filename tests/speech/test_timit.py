@@ -245,7 +245,7 @@ def test_labels_that_end_long_before_the_audio_draw_a_warning(own_corpus):
         ({"test_speakers": ["fadg0"]}, "val split is empty.*val_speakers and test_speakers"),
         ({"test_speakers": ["fvmh9"]}, "test_speakers names fvmh9"),
         ({"test_speakers": ["fvmh0"], "val_speakers": "FVMH0"}, "both name fvmh0"),
-        ({"phone_set": 40}, "61, 48 or 39"),
+        ({"phone_set": 40}, "one of 61, 48, 39"),
         ({"max_frames": 0}, "max_frames"),
     ],
 )

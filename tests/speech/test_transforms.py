@@ -174,7 +174,7 @@ def test_steps_run_in_a_plain_collate_fn(corpus):
         (lambda: Normalize([0.0, 0.0], 1.0), "2 means"),
         (lambda: Subsample(0), "at least 1"),
         (lambda: Subsample(2, field="audio"), "no field 'audio'"),
-        (lambda: WindowFeatures(0), "size from 1"),
+        (lambda: WindowFeatures(0), "size must be"),
         (lambda: SpecAugment(), "num_bins=41"),
         (lambda: StripBoundaries(5), "start with 0"),
         (lambda: Transpose({"features": [1, 0, 2]}), "device_transforms"),

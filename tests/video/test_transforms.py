@@ -55,7 +55,7 @@ def test_multi_hot_takes_empty_and_repeated_labels():
     [
         (lambda: Dequantize(minimum=2, maximum=2), "minimum < maximum"),
         (lambda: Dequantize("x")({"x": torch.zeros(1)}), "dequantized already"),
-        (lambda: Dequantize()({"x": torch.zeros(1)}), "needs a field 'rgb'"),
+        (lambda: Dequantize()({"x": torch.zeros(1)}), "no field 'rgb'"),
         (lambda: MultiHot(3)({"labels": Ragged.from_list([[0], [-1]])}), "class -1; expected 0 to 2"),
         (lambda: MultiHot(3)({"labels": Ragged.from_list([[3], [0]])}), "class 3"),
         (lambda: MultiHot(3)({"labels": Ragged.from_list([[0.5]])}), "whole class numbers"),

@@ -1,0 +1,20 @@
+"""Checks of arguments, so that every class refuses a wrong one in the same words."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+Choice = TypeVar("Choice")
+
+
+def whole_number(name: str, value: int, minimum: int = 1) -> int:
+    """Returns `value` as a plain int, or refuses it by the argument's name."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, but got {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: Choice, choices: Collection[object]) -> Choice:
+    """Returns `value`, or refuses it by the argument's name."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, but got {value!r}.")
+    return value
