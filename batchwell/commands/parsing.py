@@ -18,8 +18,13 @@ from batchwell.cli import COMMANDS
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
 
+_HINT = (
+    "A command takes --config NAME_OR_PATH, then --data.OPTION, --model.OPTION or --trainer.OPTION. In a config, "
+    "data and model each have a class_path and init_args. See --help, --data.help CLASS and --model.help CLASS."
+)
 _BOOKKEEPING = re.compile(
     "Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with given|Expected a path|.*'NoneType'>"
+    "|.*subclass of RandomTransform"
 )
 
 
@@ -68,8 +73,7 @@ class BatchwellCLI(LightningCLI):
         try:
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
-            hint = "See --help, and --model.help CLASS or --data.help CLASS."
-            raise ValueError(f"{_gist(str(error))}\n{hint}") from error
+            raise ValueError(f"{_gist(str(error))}\n{_HINT}") from error
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -112,13 +116,17 @@ def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
 def read_config(path: Path) -> dict[str, Any]:
     """A config's contents, as plain values."""
     try:
-        contents = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            contents = yaml.safe_load(file)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(contents, dict):
         raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
+    for key, section in contents.items():
+        if isinstance(section, dict) and not section.get("class_path", True):
+            raise ValueError(f"{path} leaves the class_path of {key} empty. Name a class there.")
     return contents
 
 

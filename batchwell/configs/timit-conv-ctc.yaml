@@ -1,4 +1,4 @@
-# Ten convolutions with CTC on TIMIT's three-channel features, after Zhang et al. 2016
+# Ten convolutions with CTC on TIMIT's three-channel features, after Zhang et al. 2016.
 seed_everything: 0
 model:
   class_path: batchwell.models.SpeechCTC

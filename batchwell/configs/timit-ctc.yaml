@@ -1,4 +1,4 @@
-# A 5x250 bidirectional LSTM with CTC on TIMIT, after Graves et al. 2013
+# A 5x250 bidirectional LSTM with CTC on TIMIT, after Graves et al. 2013.
 seed_everything: 0
 model:
   class_path: batchwell.models.SpeechCTC

@@ -1,4 +1,4 @@
-# A bidirectional LSTM that names the phone of each TIMIT frame
+# A bidirectional LSTM that names the phone of each TIMIT frame.
 seed_everything: 0
 model:
   class_path: batchwell.models.FrameClassifier

@@ -1,4 +1,4 @@
-# A small LSTM with CTC on NLTK's 16-speaker sample of TIMIT; minutes on a CPU
+# A small LSTM with CTC on NLTK's 16-speaker sample of TIMIT; minutes on a CPU.
 seed_everything: 0
 model:
   class_path: batchwell.models.SpeechCTC

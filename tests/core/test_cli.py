@@ -151,6 +151,8 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
         (["fti"], "Did you mean fit?"),
         (["fit", "--config=mnist"], "mnist-iwae"),
         (["fit", "--config=broken.yaml"], "broken.yaml is not valid YAML"),
+        (["fit", "--config=empty.yaml"], "leaves the class_path of model empty"),
+        ([*FIT, "--data.transforms+=Subsample"], "data.transforms: the following arguments are required: step\n"),
         (["fit", "--config=utf16.yaml"], "utf16.yaml is not UTF-8"),
         ([*FIT, "--data.bach_size=3"], "data: Option 'bach_size' is not accepted\n"),
         ([*FIT, "--trainer.epochs=3"], "trainer.epochs"),
@@ -171,6 +173,7 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
 )
 def test_a_mistake_gets_one_short_message(capsys, args, message):
     Path("broken.yaml").write_text("model: [")
+    Path("empty.yaml").write_text("model: {class_path: }")
     Path("utf16.yaml").write_text("model: VAE", encoding="utf-16")
     error = refusal(capsys, *args)
     assert message in error
