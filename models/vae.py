@@ -15,12 +15,11 @@ from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL
-from batchwell.models.vae_network import Objective, VAENetwork, log_mean_exp
+from batchwell.models.vae_network import CACHED_ROWS, Objective, VAENetwork, log_mean_exp
 
 STAGE_ENDS = list(accumulate(3**stage for stage in range(8)))
 
-# How many samples go through the decoder at once: few enough for a CPU's cache, enough to fill a GPU.
-_CPU_ROWS, _ACCELERATOR_ROWS = 500, 50_000
+_ACCELERATOR_ROWS = 50_000  # samples at once: enough to fill a GPU
 _SAMPLES_A_DRAW = 5000
 
 
@@ -127,12 +126,12 @@ class VAE(ReferenceModel):
         flat, num_samples = self._flat(_binary(images)), num_samples or self.test_samples
         keys = range(len(flat)) if index is None else index.tolist()
         generators = [self._generator(key) for key in keys]
-        rows = _CPU_ROWS if flat.device.type == "cpu" else _ACCELERATOR_ROWS
+        rows = CACHED_ROWS if flat.device.type == "cpu" else _ACCELERATOR_ROWS
         step = max(rows // num_samples, 1)
         with torch.autocast(flat.device.type, enabled=False):  # a score must not depend on the training precision
             groups = range(0, len(flat), step)
             return torch.cat(
-                [self._estimate(flat[i : i + step], generators[i : i + step], num_samples, rows) for i in groups]
+                [self._estimate(flat[i : i + step], generators[i : i + step], num_samples) for i in groups]
             )
 
     def encode(self, images: Tensor) -> Tensor:
@@ -198,13 +197,13 @@ class VAE(ReferenceModel):
         seed = np.random.SeedSequence([self.eval_seed, index]).generate_state(1)
         return torch.Generator().manual_seed(int(seed[0]))
 
-    def _estimate(self, images: Tensor, generators: list[torch.Generator], num_samples: int, rows: int) -> Tensor:
+    def _estimate(self, images: Tensor, generators: list[torch.Generator], num_samples: int) -> Tensor:
         # Drawn on the CPU and in blocks of a fixed size, the samples are the same on every device.
         log_weights = []
         for start in range(0, num_samples, _SAMPLES_A_DRAW):
             shape = (min(_SAMPLES_A_DRAW, num_samples - start), sum(self.latent_sizes))
             noise = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
-            log_weights += [self.network.log_weights(images, part) for part in noise.to(images.device).split(rows, 1)]
+            log_weights.append(self.network.log_weights(images, noise.to(images.device)))
         return log_mean_exp(torch.cat(log_weights, dim=1))
 
 

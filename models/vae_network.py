@@ -11,7 +11,7 @@ from torch.nn import functional
 
 Objective = Literal["elbo", "iwae", "dreg"]
 
-_FACTORS_A_PRODUCT = 112
+CACHED_ROWS = 500  # so many samples' pixels stay in a CPU's cache
 
 
 class VAENetwork(nn.Module):
@@ -82,17 +82,29 @@ class VAENetwork(nn.Module):
         return torch.sigmoid(self.decoder(latent))
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
-        logits = _precise(self.decoder(latent))
-        if logits.requires_grad:
-            return functional.logsigmoid(logits * (2 * images - 1).unsqueeze(1)).sum(-1)
-        # A pixel x with logit l scores (x - 1/2) l - |l| / 2 + log sigmoid(|l|). Those sigmoids lie in [1/2, 1],
-        # so a product of many stays within float32, and one logarithm serves them all.
-        total = (
-            torch.bmm((images.to(logits.dtype) - 0.5).unsqueeze(1), logits.mT).squeeze(1) - logits.abs_().sum(-1) / 2
-        )
-        for factors in logits.sigmoid_().split(_FACTORS_A_PRODUCT, dim=-1):
-            total += factors.prod(-1).log()
-        return total
+        signs = (2 * images - 1).unsqueeze(1)
+        if torch.is_grad_enabled() or not latent.is_cpu:
+            return self._log_sigmoids(signs, latent)
+        parts = latent.split(max(CACHED_ROWS // len(images), 1), dim=1)
+        quick = torch.cat([self._log_sigmoids_by_products(signs, part) for part in parts], dim=1)
+        if (overflowed := quick.isinf()).any():
+            return torch.where(overflowed, torch.cat([self._log_sigmoids(signs, part) for part in parts], dim=1), quick)
+        return quick
+
+    def _log_sigmoids(self, signs: Tensor, latent: Tensor) -> Tensor:
+        return functional.logsigmoid(_precise(self.decoder(latent)) * signs).sum(-1)
+
+    def _log_sigmoids_by_products(self, signs: Tensor, latent: Tensor) -> Tensor:
+        """The same in place, with one logarithm for up to 16 pixels. It is infinite if they cost 88 nats together."""
+        # A pixel's probability is 1 / (1 + exp(-sign * logit)), and exp2 takes half the time of exp.
+        heads, scales = self.decoder.heads, _precise(signs) * -math.log2(math.e)
+        factors = _precise(self.decoder.hidden(latent) @ heads.weight.T)
+        torch.addcmul(heads.bias * scales, factors, scales, out=factors).exp2_().add_(1)
+        for _ in range(4):
+            if factors.shape[-1] % 2 == 0:
+                left, right = factors.chunk(2, dim=-1)
+                factors = left.mul_(right)
+        return -factors.contiguous().log_().sum(-1)
 
 
 class _Perceptron(nn.Module):
@@ -109,9 +121,11 @@ class _Perceptron(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        hidden = _tanh(self.first(inputs.to(self.first.weight.dtype)))
-        outputs: Tensor = self.heads(_tanh(self.second(hidden)))
+        outputs: Tensor = self.heads(self.hidden(inputs))
         return outputs
+
+    def hidden(self, inputs: Tensor) -> Tensor:
+        return _tanh(self.second(_tanh(self.first(inputs.to(self.first.weight.dtype)))))
 
 
 def log_mean_exp(log_weights: Tensor) -> Tensor:

@@ -73,10 +73,11 @@ def test_dreg_has_the_expected_gradient_of_iwae_but_not_each_sample_of_it(num_la
     assert (gradient(dreg) - gradient(iwae)).abs().max() > 0.05
 
 
+@pytest.mark.parametrize("largest_logit", [2, 12, 30])  # the larger ones overflow a product of probabilities
 @pytest.mark.parametrize("with_gradients", [True, False])
-def test_log_weights_equal_those_of_torch_distributions(with_gradients):
+def test_log_weights_equal_those_of_torch_distributions(with_gradients, largest_logit):
     network = VAE(num_layers=2, spec=spec(784)).network
-    network.decoder.heads.bias.detach().uniform_(-30, 30)
+    network.decoder.heads.bias.detach().uniform_(-largest_logit, largest_logit)
     x, noise = (torch.rand(3, 784) < 0.2).float(), torch.randn(3, 7, 150)
 
     def normal(outputs):
