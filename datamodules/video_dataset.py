@@ -33,6 +33,7 @@ class VideoDataset(BatchDataset):
         self.frame_limit = frame_limit
         self.level = index.kind.level
         self.read_ahead = 2 if self.level == "frame" or index.remote else 0
+        self.read_together = 0 if self.read_ahead else 1024
 
     def __len__(self) -> int:
         return len(self.index)

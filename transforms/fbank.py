@@ -90,7 +90,7 @@ class Fbank(BatchTransform):
         work[:, 0] = work[:, size:] = 0
         spectrum = torch.view_as_real(torch.fft.rfft(work.mul_(constant(_povey_window(size, self.fft_size), work))))
         weights = constant(_mel_weights(self.num_bins, self.fft_size, self.sample_rate), work)
-        energies[:, int(self.energy) :] = spectrum.square_().flatten(1) @ weights
+        energies[:, int(self.energy) :] = torch.add(*spectrum.square_().unbind(2)) @ weights
 
 
 @cache
@@ -101,9 +101,9 @@ def _povey_window(size: int, fft_size: int) -> Tensor:
 
 @cache
 def _mel_weights(num_bins: int, fft_size: int, sample_rate: int) -> Tensor:
-    """Triangles on the mel scale, with each row twice: for the squared real and imaginary parts, which it thus adds."""
+    """Triangles on the mel scale, `[frequencies, num_bins]`."""
     hertz = torch.arange(fft_size // 2 + 1, dtype=torch.float64) * sample_rate / fft_size
     mels, lowest = torch.log1p(hertz / 700), torch.log1p(hertz.new_tensor(LOWEST_HZ) / 700)
     places = (mels - lowest) / (mels[-1] - lowest) * (num_bins + 1)
     weights = (1 - (places[:, None] - torch.arange(1, num_bins + 1)).abs()).clamp(min=0)
-    return weights.repeat_interleave(2, dim=0).float()
+    return weights.float()

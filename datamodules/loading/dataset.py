@@ -23,11 +23,15 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
             that a prefix of the batches is a fair sample.
         read_ahead: How many batches a loader without workers reads ahead, on as many threads.
             That pays only if `read` is slow and releases the GIL.
+        read_together: How many examples a loader without workers may read in one call, to cut into several batches.
+            That pays if much of the cost of `read` is the same for any number. The fields must be tensors, lists or
+            `Ragged` of one level, and an example's values must not depend on its batch.
     """
 
     lengths: Indices | None = None
     sorted_by_class = False
     read_ahead = 0
+    read_together = 0
 
     @abstractmethod
     def __len__(self) -> int: ...

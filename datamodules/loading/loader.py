@@ -1,9 +1,7 @@
 """The loader, which yields finished batches to a Trainer and to a plain loop alike."""
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +13,7 @@ from batchwell.batch import Batch
 from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import CPU, Pipeline, pinned
+from batchwell.datamodules.loading.reading import read_ahead, read_together
 from batchwell.datamodules.loading.sampler import PlanSampler, Request
 
 NO_OVERFIT_BATCHES = (
@@ -99,8 +98,11 @@ class Loader(DataLoader[Any]):
             return request.epoch, batch
 
         # Transforms stay on this thread, since one that forks the global generator would race with the model.
-        ahead = self.dataset.read_ahead
-        for epoch, batch in _map_ahead(read, requests, ahead) if ahead else map(read, requests):
+        if self.dataset.read_ahead:
+            batches = read_ahead(read, requests, self.dataset.read_ahead)
+        else:
+            batches = read_together(read, requests, self.dataset.read_together)
+        for epoch, batch in batches:
             yield epoch, self.pipeline.on_host(batch, epoch)
 
     @cached_property
@@ -147,16 +149,3 @@ class _Relay:
 
 def _unchanged(item: Any) -> Any:
     return item
-
-
-def _map_ahead(
-    read: Callable[[Request], tuple[int, Batch]], requests: Iterator[Request], ahead: int
-) -> Iterator[tuple[int, Batch]]:
-    pending: deque[Future[tuple[int, Batch]]] = deque()
-    with ThreadPoolExecutor(ahead, thread_name_prefix="batchwell") as pool:
-        for request in requests:
-            pending.append(pool.submit(read, request))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
