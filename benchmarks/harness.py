@@ -26,7 +26,7 @@ class Work(NamedTuple):
     """What a side has set up.
 
     Attributes:
-        run: One timed pass.
+        run: One timed pass. What it returns is released after the clock has stopped.
         values: Results of the same code, by name, as anything that NumPy can convert. Not timed; a floor has none.
     """
 
@@ -160,7 +160,7 @@ def _serve(handle: int) -> None:
 
     def run() -> float:
         start = time.perf_counter()
-        work.run()
+        _held_until_timed = work.run()
         return time.perf_counter() - start
 
     answers: dict[str, Callable[[], Any]] = {

@@ -3,7 +3,7 @@
 import logging
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,6 @@ def run(folder: Path) -> Iterator[str]:
         arguments={"folder": folder},
         amount=OVERHEAD_STEPS,
         unit="steps/s",
-        tolerance=3,  # nats; the sides draw other samples
     )
 
 
@@ -86,7 +85,7 @@ def in_trainer(folder: Path, exact: bool) -> Work:
     def one_pass() -> None:
         quiet_trainer(max_steps=OVERHEAD_STEPS, callbacks=[ExactResume()] if exact else []).fit(model, datamodule)
 
-    return Work(one_pass, lambda: _score(model, datamodule))
+    return Work(one_pass, lambda: _inputs(model, one_pass))
 
 
 def bare_loop(folder: Path) -> Work:
@@ -101,12 +100,12 @@ def bare_loop(folder: Path) -> Work:
             (-model(batch["image"]).mean()).backward()
             optimizer.step()
 
-    return Work(one_pass, lambda: _score(model, datamodule))
+    return Work(one_pass, lambda: _inputs(model, one_pass))
 
 
 def _waiting(title: str, model: LightningModule, datamodule: LightningDataModule, steps: int) -> list[object]:
     profiler = SimpleProfiler()
-    quiet_trainer(max_steps=steps, profiler=profiler).fit(model, datamodule)
+    quiet_trainer(max_steps=steps, max_epochs=steps, profiler=profiler).fit(model, datamodule)
     waits, work = (
         statistics.mean(profiler.recorded_durations[action][1:])
         for action in ("[_TrainingEpochLoop].train_dataloader_next", "run_training_batch")
@@ -132,12 +131,16 @@ def _sentences() -> SlotDataModule:
 
 
 def _iwae(folder: Path) -> tuple[VAE, BinarizedMNISTDataModule]:
-    datamodule = BinarizedMNISTDataModule(folder / "mnist", eval_batch_size=400, cache_dir=folder / "cache")
+    datamodule = BinarizedMNISTDataModule(folder / "mnist", cache_dir=folder / "cache")
     datamodule.prepare_data()
     datamodule.setup()
     torch.manual_seed(0)
     return VAE(spec=datamodule.spec), datamodule
 
 
-def _score(model: VAE, datamodule: BinarizedMNISTDataModule) -> dict[str, Any]:
-    return {"bound": model.log_likelihood(next(iter(datamodule.test_dataloader()))["image"], num_samples=5).mean()}
+def _inputs(model: VAE, one_pass: Callable[[], None]) -> dict[str, Any]:
+    """The images of every step. The weights cannot be compared, since `ExactResume` draws other samples."""
+    seen: list[torch.Tensor] = []
+    with model.network.encoders[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        one_pass()
+    return {"images": torch.stack(seen)}

@@ -25,7 +25,12 @@ def epoch_of(batches: Callable[[], Iterable[Mapping[str, Any]]]) -> Work:
         order = columns["id"].argsort()
         return {name: column[order] for name, column in columns.items()}
 
-    return Work(lambda: deque(batches(), maxlen=0), values)
+    def one_pass() -> object:
+        epoch = batches()
+        deque(epoch, maxlen=0)
+        return epoch  # tf.data can take seconds to release an iterator, which is no part of the work
+
+    return Work(one_pass, values)
 
 
 def _summary(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The dataset of the image datamodules."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from batchwell.transforms.images import unit_grey
 Columns = Mapping[str, NDArray[Any] | MappedArray]
 
 _ROWS_AT_ONCE = 4096
+_PIXELS_A_READ = 640_000  # 800 digits, which stay in a CPU's cache until they are used
 
 
 class ImageDataset(BatchDataset):
@@ -35,6 +37,7 @@ class ImageDataset(BatchDataset):
         images = self._column("image")
         self.rows = np.arange(len(images)) if rows is None else rows
         self.image_shape = (1, *images.shape[1:]) if images.ndim == 3 else images.shape[1:]
+        self.read_together = _PIXELS_A_READ // math.prod(self.image_shape)
         for name in columns:
             if (count := len(self._column(name))) != len(images):
                 raise ValueError(f"There are {len(images)} images but {count} of {name!r}; the files do not match.")

@@ -67,11 +67,13 @@ class VideoDataset(BatchDataset):
     def _read_means(self, indices: Indices) -> Batch:
         stored_order = indices.argsort()  # opens each shard once
         in_order, rows = indices[stored_order], stored_order.argsort()
-        records, sizes = list(self.index.read(in_order)), self.index.sizes(in_order)
-        data, ends = join_if_sound(records, sizes), sizes.cumsum()[rows]
+        sizes = self.index.sizes(in_order)
+        data, ends = join_if_sound(self.index.read(in_order), sizes), sizes.cumsum()[rows]
         means = parse_means(data, ends - sizes[rows] + HEADER_BYTES, ends - FOOTER_BYTES) if data else None
         if means is None:
-            ids, labels, rgb, audio = zip(*self._parsed(indices, [records[row] for row in rows]), strict=True)
+            places = zip((ends - sizes[rows]).tolist(), ends.tolist(), strict=True)
+            records = (data[start:end] for start, end in places) if data else self.index.read(indices)
+            ids, labels, rgb, audio = zip(*self._parsed(indices, records), strict=True)
             means = MeanVideos(list(ids), *_joined(labels), np.stack(rgb), np.stack(audio))
         features = {"rgb": torch.from_numpy(means.rgb), "audio": torch.from_numpy(means.audio)}
         return {**features, "labels": _ragged(means.classes, means.class_offsets), "id": means.ids}

@@ -4,6 +4,7 @@ At 4.7 kB a record, protobuf's Python objects cost several times more than readi
 usual writers encode them, with their keys in any order. It declines all others, which `parse_video` then judges.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,11 @@ class _Unusual(Exception):
     """Some record is not in the usual encoding."""
 
 
-def parse_means(data: bytes, starts: Positions, ends: Positions) -> MeanVideos | None:
+def parse_means(data: bytes | memoryview, starts: Positions, ends: Positions) -> MeanVideos | None:
     """The videos whose payloads lie between `starts` and `ends`, or None if any of them is unusual."""
     try:
         features = _Features(data, starts, ends)
-        id_starts, id_ends = features.values(_BYTES, b"id" if features.named(b"id").any() else b"video_id")
-        ids = [data[start:end].decode() for start, end in zip(id_starts.tolist(), id_ends.tolist(), strict=True)]
+        ids = features.texts(b"id" if features.named(b"id").any() else b"video_id")
         rgb, audio = features.floats(b"mean_rgb", RGB_WIDTH), features.floats(b"mean_audio", AUDIO_WIDTH)
         return MeanVideos(ids, *features.small_integers(b"labels"), rgb, audio)
     except (_Unusual, IndexError, UnicodeDecodeError):
@@ -53,7 +53,7 @@ def parse_means(data: bytes, starts: Positions, ends: Positions) -> MeanVideos |
 class _Features:
     """Each record's features, as arrays `[feature, record]` of their keys, kinds and places."""
 
-    def __init__(self, data: bytes, starts: Positions, ends: Positions) -> None:
+    def __init__(self, data: bytes | memoryview, starts: Positions, ends: Positions) -> None:
         self.bytes = np.frombuffer(data, np.uint8)
         self.pairs = self._windows("<u2")
         tags, context_starts, context_ends = self._field(starts)
@@ -87,6 +87,11 @@ class _Features:
         _require((self.kinds[chosen] == kind) & ((kind == _INTEGERS) | ~self.empty[chosen]))
         return self.starts[chosen], self.ends[chosen]
 
+    def texts(self, key: bytes) -> list[str]:
+        encoded, borders = self._joined(_BYTES, key)
+        joined = encoded.tobytes()
+        return [joined[start:end].decode() for start, end in pairwise(borders.tolist())]
+
     def floats(self, key: bytes, width: int) -> NDArray[np.float32]:
         starts, ends = self.values(_FLOATS, key)
         _require(ends - starts == 4 * width)
@@ -94,14 +99,19 @@ class _Features:
 
     def small_integers(self, key: bytes) -> tuple[Positions, Positions]:
         """All records' values end to end, and each record's offset among them. They must be below 2**14."""
-        starts, ends = self.values(_INTEGERS, key)
-        borders = array_offsets(ends - starts)
-        encoded = self.bytes[np.arange(borders[-1]) + (starts - borders[:-1]).repeat(ends - starts)].astype(np.int64)
+        joined, borders = self._joined(_INTEGERS, key)
+        encoded = joined.astype(np.int64)
         previous, is_last = np.concatenate([[0], encoded]), encoded < 0x80
         _require(is_last | (previous[:-1] < 0x80))
         _require(previous[borders] < 0x80)
         values = np.where(previous[:-1] < 0x80, encoded, (encoded << 7) | (previous[:-1] & 0x7F))
         return values[is_last], array_offsets(is_last)[borders]
+
+    def _joined(self, kind: int, key: bytes) -> tuple[NDArray[np.uint8], Positions]:
+        """All records' encoded values end to end, and each record's offset among them."""
+        starts, ends = self.values(kind, key)
+        borders = array_offsets(ends - starts)
+        return self.bytes[np.arange(borders[-1]) + (starts - borders[:-1]).repeat(ends - starts)], borders
 
     def _windows(self, dtype: str) -> np.ndarray:
         """A value of this type at every byte."""

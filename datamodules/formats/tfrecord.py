@@ -2,13 +2,18 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from crc32c import crc32c
 from numpy.typing import NDArray
+
+from batchwell.buffers import recycled_empty
+from batchwell.offsets import array_offsets
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -55,20 +60,24 @@ def verified_payload(record: bytes | memoryview, size: int) -> memoryview:
     return payload
 
 
-def join_if_sound(records: Sequence[bytes | memoryview], sizes: NDArray[np.int64]) -> bytes | None:
+def join_if_sound(records: Iterable[bytes | memoryview], sizes: NDArray[np.int64]) -> memoryview | None:
     """The stored records end to end, if `verified_payload` would pass them all. For many small ones this is faster."""
-    data = b"".join(records)
-    if len(data) != sizes.sum():
-        return None
-    payload_sizes = sizes - HEADER_BYTES - FOOTER_BYTES
-    crcs = np.array([crc32c(record[HEADER_BYTES:-FOOTER_BYTES]) for record in records], np.uint32)
-    stored, ends = np.frombuffer(data, np.uint8), sizes.cumsum()[:, None]
-    headers, footers = (
-        stored[ends - sizes[:, None] + np.arange(HEADER_BYTES)],
-        stored[ends + np.arange(-FOOTER_BYTES, 0)],
+    borders, crcs = array_offsets(sizes), []
+    stored = recycled_empty((int(borders[-1]),), torch.uint8).numpy()
+    data = stored.data
+    # Each record is checked and placed as it comes, while it is still in the CPU's cache.
+    for record, (start, end) in zip(records, pairwise(borders.tolist()), strict=True):
+        if len(record) != end - start:
+            return None
+        data[start:end] = record
+        crcs.append(crc32c(record[HEADER_BYTES:-FOOTER_BYTES]))
+    headers = b"".join(map(_header, (sizes - HEADER_BYTES - FOOTER_BYTES).tolist()))
+    footers = _masked(np.array(crcs, np.uint32)).astype("<u4").tobytes()
+    sound = (
+        stored[borders[:-1, None] + np.arange(HEADER_BYTES)].tobytes() == headers
+        and stored[borders[1:, None] + np.arange(-FOOTER_BYTES, 0)].tobytes() == footers
     )
-    sound = headers.tobytes() == b"".join(map(_header, payload_sizes.tolist()))
-    return data if sound and footers.tobytes() == _masked(crcs).astype("<u4").tobytes() else None
+    return data if sound else None
 
 
 def locate_records(read: ReadRange, file_size: int, on_damage: Callable[[int, str], None]) -> Iterator[tuple[int, int]]:

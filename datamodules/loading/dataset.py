@@ -25,7 +25,8 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
             That pays only if `read` is slow and releases the GIL.
         read_together: How many examples a loader without workers may read in one call, to cut into several batches.
             That pays if much of the cost of `read` is the same for any number. The fields must be tensors, lists or
-            `Ragged` of one level, and an example's values must not depend on its batch.
+            `Ragged` of one level, and neither they nor the datamodule's own host steps may depend on the
+            rest of an example's batch.
     """
 
     lengths: Indices | None = None

@@ -90,20 +90,26 @@ class Loader(DataLoader[Any]):
                 yield result
             return
 
+        # A user's transform must see the true batch, and on this thread: one that forks the global generator would
+        # race with the model.
+        finish_early = not self.pipeline.host or (self.dataset.read_together and not self.pipeline.has_user_steps)
+
         def read(request: Request) -> tuple[int, Batch]:
             batch = self.dataset.batch(request.indices)
-            if pin and device.type == "cuda" and not self.pipeline.host:
+            if not finish_early:
+                return request.epoch, batch
+            batch = self.pipeline.on_host(batch, request.epoch)
+            if pin and device.type == "cuda":
                 with torch.cuda.device(device):  # a new thread starts on device 0
                     batch = pinned(batch)
             return request.epoch, batch
 
-        # Transforms stay on this thread, since one that forks the global generator would race with the model.
         if self.dataset.read_ahead:
             batches = read_ahead(read, requests, self.dataset.read_ahead)
         else:
             batches = read_together(read, requests, self.dataset.read_together)
         for epoch, batch in batches:
-            yield epoch, self.pipeline.on_host(batch, epoch)
+            yield epoch, batch if finish_early else self.pipeline.on_host(batch, epoch)
 
     @cached_property
     def _workers(self) -> DataLoader[Any]:

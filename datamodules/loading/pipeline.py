@@ -46,6 +46,7 @@ class Pipeline:
     ) -> None:
         groups = {"before": steps.before, "transforms": transforms, "train": train_transforms, "after": steps.after}
         self.host = {name: Compose(group) for name, group in groups.items() if group}
+        self.has_user_steps = bool(transforms or train_transforms)
         self.decode = list(steps.decode)
         self.device_transforms = Compose(device_transforms)
         self.key = (seed, split)

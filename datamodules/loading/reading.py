@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from batchwell.batch import Batch, Ragged
 from batchwell.datamodules.loading.sampler import Request
@@ -43,6 +44,5 @@ def read_together(read: Read, requests: Iterator[Request], num_examples: int) ->
 def _rows(field: Any, start: int, stop: int) -> Any:
     if not isinstance(field, Ragged):
         return field[start:stop]
-    (offsets,) = field.offsets
-    first, last = int(offsets[start]), int(offsets[stop])
-    return Ragged(field.values[first:last], (offsets[start : stop + 1] - first,))
+    offsets = field.offsets[0].numpy()[start : stop + 1]
+    return Ragged(field.values[offsets[0] : offsets[-1]], (torch.from_numpy(offsets - offsets[0]),))
