@@ -6,7 +6,7 @@ model:
     k: 5
     learning_rate: 2e-3
     schedule: cosine
-    schedule_epochs: 60
+    schedule_epochs: 45
     test_samples: 1000
 data:
   class_path: batchwell.datamodules.MNISTSampleDataModule
@@ -14,5 +14,5 @@ data:
     batch_size: 50
     eval_batch_size: 100
 trainer:
-  max_epochs: 60
+  max_epochs: 45
   check_val_every_n_epoch: 5
