@@ -53,7 +53,11 @@ def test_saved_config_keeps_the_order_of_slots_and_predicts_without_labels(confi
     [
         ("dim: 20", "dim: 10", "train.jsonl, line 2, slot 'tokens': expected a whole number from 0 to 9"),
         ("levels: 1", "level: 1", "Slot 'tokens': expected a Slot, or a mapping with keys of kind, dim, levels"),
-        ("kind: dense", "kind: float", "Slot 'image': kind must be one of dense"),
+        (
+            "kind: dense",
+            "kind: float",
+            "Slot 'image': kind must be one of dense, index, sparse_binary, sparse_float, text, but got 'float'",
+        ),
         ("train.jsonl", "trian.jsonl", "trian.jsonl does not exist"),
         ("tokens:", "words:", "needs the field 'tokens', but the data has only words"),
     ],
