@@ -1,0 +1,137 @@
+"""What users wrote and stored with the first release keeps working, and a seed keeps its batches."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import batchwell
+from batchwell import models
+from batchwell.datamodules.loading import pipeline, sampler
+from batchwell.transforms import Noise
+from tests.release import cases
+
+NAMES, BATCHES, RESUMED = (json.loads((cases.PINS / f"{n}.json").read_text()) for n in ("names", "batches", "resumed"))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return cases.write_data(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(autouse=True)
+def data_in_the_working_folder(data, tmp_path):
+    (tmp_path / "data").symlink_to(data)
+
+
+@pytest.fixture(params=cases.RUNS)
+def run(request, tmp_path):
+    return shutil.copytree(cases.PINS / "runs" / request.param, tmp_path / "runs" / request.param)
+
+
+def assert_matches(found, pinned, tolerance, place="the top"):
+    """All that was pinned is there, with floats equal to within what processors differ by."""
+    if isinstance(pinned, dict):
+        for key, value in pinned.items():
+            assert key in found, f"{key} is missing at {place}"
+            assert_matches(found[key], value, tolerance, f"{place}/{key}")
+    elif isinstance(pinned, list):
+        assert len(found) == len(pinned), place
+        for number, (one, value) in enumerate(zip(found, pinned, strict=True)):
+            assert_matches(one, value, tolerance, f"{place}/{number}")
+    else:
+        assert found == (pytest.approx(pinned, abs=tolerance) if isinstance(pinned, float) else pinned), place
+
+
+def assert_batches_are_pinned(name, world_size):
+    assert_matches(cases.first_batches(name, world_size), BATCHES[f"{name} on {world_size}"], 2e-3)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("name", cases.DATAMODULES)
+def test_a_seed_gives_the_released_batches(name, world_size):
+    assert_batches_are_pinned(name, world_size)
+
+
+def test_a_released_run_scores_and_predicts_the_same(run):
+    scores = json.loads((run / "results.json").read_text())["metrics"]
+    predictions = [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+    (run / "predictions.jsonl").unlink()
+    (run / "results.json").unlink()
+    assert_matches(cases.evaluate_run(run.name), [scores, predictions], 1e-4)
+
+
+def test_a_released_run_resumes_in_mid_epoch(run):
+    assert_matches(cases.resume_run(run.name), RESUMED[run.name], 2e-4)
+
+
+def test_a_released_checkpoint_loads_by_itself(run):
+    model = getattr(models, cases.RUNS[run.name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
+    assert model.state_dict().keys() == RESUMED[run.name]["weights"].keys()
+
+
+def test_a_released_checkpoint_repeats_its_transforms_on_a_recording():
+    run = cases.PINS / "runs" / "ctc-conv"
+    first = json.loads((run / "predictions.jsonl").read_text().splitlines()[0])
+    (audio,) = Path("data/timit").glob(f"TEST/*/{first['id'].upper().replace('_', '/')}.WAV")
+    assert batchwell.transcribe(run / "checkpoints" / "last.ckpt", audio) == first["phones"] != []
+
+
+def other_noise_key(index, key):
+    return Noise(index, (key[1], key[0], *key[2:]))
+
+
+@pytest.mark.parametrize(
+    ("module", "key", "value", "name"),
+    [
+        (sampler, "_SHUFFLE", 3, "mnist"),
+        (sampler, "_SHUFFLE", 3, "timit, budget"),
+        (sampler, "_SUBSET", 3, "arrays, a subset"),
+        (sampler, "_EVALUATION_ORDER", 3, "fixed mnist"),
+        (pipeline, "Noise", other_noise_key, "mnist"),
+        (pipeline, "Noise", other_noise_key, "means"),
+    ],
+)
+def test_the_pinned_batches_notice_another_key(monkeypatch, module, key, value, name):
+    monkeypatch.setattr(module, key, value)
+    with pytest.raises(AssertionError, match="rank 0"):
+        assert_batches_are_pinned(name, 1)
+
+
+@pytest.mark.parametrize("run", ["vae"], indirect=True)
+@pytest.mark.parametrize(
+    ("module", "key", "value", "part"),
+    [(sampler, "_SHUFFLE", 3, "batches"), (pipeline, "Noise", other_noise_key, "weights")],
+)
+def test_the_pinned_runs_notice_another_key(monkeypatch, run, module, key, value, part):
+    monkeypatch.setattr(module, key, value)
+    with pytest.raises(AssertionError, match=part):
+        test_a_released_run_resumes_in_mid_epoch(run)
+
+
+def assert_takes_the_same_calls(found, pinned, place):
+    by_position = [text for text in pinned if not text.startswith("*")]
+    assert found[: len(by_position)] == by_position, place
+    assert {*pinned} <= {*found}, place
+    assert all("=" in text or text.removeprefix("* ").startswith("*") for text in {*found} - {*pinned}), place
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_name_takes_the_same_calls(name):
+    value, pinned = cases.resolve(name), NAMES[name]
+    assert name in cases.public_names()
+    if pinned["home"]:  # a config may name a class by the module that defined it
+        assert cases.resolve(pinned["home"]) is value
+    found = cases.members(value)
+    for member, parameters in pinned["members"].items():
+        assert member in found, member
+        if parameters is not None:
+            assert_takes_the_same_calls(found[member], parameters, member)
+
+
+@pytest.mark.parametrize("changed", [["b", "a"], ["a"], ["a", "* b=2"], ["a", "* b=1", "* c"], ["z", "* b=1"]])
+def test_a_changed_signature_is_noticed(changed):
+    assert_takes_the_same_calls(["a", "c=0", "* b=1", "**more"], ["a", "* b=1"], "")
+    with pytest.raises(AssertionError):
+        assert_takes_the_same_calls(changed, ["a", "* b=1"], "")
