@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from batchwell.batch import Ragged
-from batchwell.datamodules.formats.audio import read_audio
-from batchwell.datamodules.speech_front_end import FrontEnd, repeat_steps
+from batchwell.datamodules.speech.audio import read_audio
+from batchwell.datamodules.speech.front_end import FrontEnd, repeat_steps
 from batchwell.models.acoustic import AcousticModel
 from batchwell.models.frame_classifier import FrameClassifier
 from batchwell.models.speech_ctc import SpeechCTC

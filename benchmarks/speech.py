@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from batchwell.batch import Batch
-from batchwell.datamodules.formats.audio import read_audio
-from batchwell.datamodules.timit import SAMPLE_RATE, TIMITDataModule
+from batchwell.datamodules.speech.audio import read_audio
+from batchwell.datamodules.timit.datamodule import SAMPLE_RATE, TIMITDataModule
 from batchwell.synthetic.timit import write_timit
 from batchwell.transforms.fbank import INT16_SCALE, Fbank
 from benchmarks.harness import Side, Work, compare

@@ -13,7 +13,7 @@ import torch
 from crc32c import crc32c
 
 from batchwell.buffers import recycled_empty
-from batchwell.datamodules.youtube8m import YouTube8MDataModule
+from batchwell.datamodules import YouTube8MDataModule
 from batchwell.synthetic.youtube8m import write_youtube8m
 from benchmarks.harness import TENSORFLOW_PYTHON, Side, Work, compare
 from benchmarks.video_work import Form, epoch_of

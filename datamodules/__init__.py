@@ -1,18 +1,22 @@
 """The datamodules, and what it takes to write another."""
 
+import sys
+
+from batchwell.datamodules import images, speech
 from batchwell.datamodules.base import BaseDataModule
-from batchwell.datamodules.fuel_speech import FuelSpeechDataModule
-from batchwell.datamodules.image_benchmarks import load_dataset_from_name
-from batchwell.datamodules.images import BinarizedArrayDataModule
+from batchwell.datamodules.images import (
+    BinarizedArrayDataModule,
+    BinarizedMNISTDataModule,
+    BinarizedOmniglotDataModule,
+    MNISTSampleDataModule,
+    StaticMNISTDataModule,
+    load_dataset_from_name,
+)
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.pipeline import Steps
-from batchwell.datamodules.mnist import BinarizedMNISTDataModule
-from batchwell.datamodules.mnist_sample import MNISTSampleDataModule
-from batchwell.datamodules.omniglot import BinarizedOmniglotDataModule
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.slots import SlotDataModule
-from batchwell.datamodules.speech import SpeechDataModule
-from batchwell.datamodules.static_mnist import StaticMNISTDataModule
+from batchwell.datamodules.speech import FuelSpeechDataModule, SpeechDataModule
 from batchwell.datamodules.timit import TIMITDataModule
 from batchwell.datamodules.youtube8m import YouTube8MDataModule
 
@@ -35,3 +39,9 @@ __all__ = [
     "YouTube8MDataModule",
     "load_dataset_from_name",
 ]
+
+# A stored config may name a class by the module that defined it in version 0.1.
+sys.modules.update(
+    {f"{__name__}.{name}": images for name in ("image_benchmarks", "mnist", "mnist_sample", "omniglot", "static_mnist")}
+)
+sys.modules[f"{__name__}.fuel_speech"] = speech

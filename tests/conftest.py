@@ -1,11 +1,14 @@
 import ipaddress
 import logging
 import os
+import shutil
 import socket
 from pathlib import Path
 
 import pytest
 import torch
+
+from batchwell.synthetic import write_timit
 
 # Tests share few cores with one another and with the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -55,3 +58,22 @@ def own_folder_and_seed(tmp_path, monkeypatch):
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A synthetic corpus that no test may change: 4 + 1 + 1 speakers with 4 sentences each, beside SA1 and SA2."""
+    sizes = {"train_speakers": 4, "val_speakers": 1, "test_speakers": 1, "sentences": 4, "seconds": 0.8}
+    return write_timit(tmp_path_factory.mktemp("timit"), **sizes)
+
+
+@pytest.fixture
+def own_corpus(corpus, tmp_path):
+    return shutil.copytree(corpus, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def corpora(tmp_path_factory):
+    from tests.promises.jobs import write_corpora
+
+    return write_corpora(tmp_path_factory.mktemp("corpora"))

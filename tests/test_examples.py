@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.core.numbers import ready
+from tests.helpers import ready
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from batchwell.datamodules.formats.timit_tree import SYNTHETIC_MARKER
-from batchwell.datamodules.timit_protocol import CORE_TEST_SPEAKERS, DEV_SPEAKERS, PHONES, SA_SENTENCES, fold
+from batchwell.datamodules.speech.phone_sets import PHONES, fold
+from batchwell.datamodules.timit.splits import CORE_TEST_SPEAKERS, DEV_SPEAKERS, SA_SENTENCES
+from batchwell.datamodules.timit.tree import SYNTHETIC_MARKER
 
 SAMPLE_RATE = 16_000
 _FFT_SIZE, _HOP = 256, 128

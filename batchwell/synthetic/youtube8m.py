@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.arguments import one_of
-from batchwell.datamodules.formats.tfrecord import frame_record
-from batchwell.datamodules.formats.video_records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
+from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
+from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from batchwell.files import write_whole
 
 TOPICS = (

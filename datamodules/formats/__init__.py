@@ -1,1 +1,1 @@
-"""One reader a file format. Nothing here knows Lightning."""
+"""The readers that several families use. Nothing here knows Lightning."""

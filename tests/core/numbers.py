@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from batchwell.datamodules import BaseDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset
@@ -34,18 +33,3 @@ class Numbers(BaseDataModule):
 
     def load_split(self, split):
         return NumberDataset(self.sizes[split], self.read_ahead) if self.sizes[split] else None
-
-
-def ready(datamodule, stage=None):
-    datamodule.prepare_data()
-    datamodule.setup(stage)
-    return datamodule
-
-
-def indices(loader):
-    return [batch["index"].tolist() for batch in loader]
-
-
-def quiet_trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return Trainer(**{"accelerator": "cpu", "enable_checkpointing": False, **quiet, **options})

@@ -10,6 +10,7 @@ from matplotlib.image import imread
 from batchwell.cli import main
 from batchwell.configs import shipped_configs
 from batchwell.models import VAE
+from tests.helpers import read_json_lines
 from tests.images.files import write_chardata, write_mnist, write_static_mnist
 
 SMALL = ["--model.hidden_sizes=[8]", "--model.latent_sizes=[2]", "--model.test_samples=10", "--trainer.accelerator=cpu"]
@@ -75,7 +76,7 @@ def test_a_runs_life(capsys):
     assert results()["metrics"] == {**saved["metrics"], "val/nll": validation}
 
     main(["predict", "--config", str(RUN)])
-    rows = [json.loads(line) for line in (RUN / "predictions.jsonl").read_text().splitlines()]
+    rows = read_json_lines(RUN / "predictions.jsonl")
     assert [row["index"] for row in rows] == list(range(10))
     assert sum(row["nll"] for row in rows) / 10 == pytest.approx(saved["metrics"]["test/nll"])
 

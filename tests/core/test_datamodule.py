@@ -5,7 +5,8 @@ import torch
 from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader
 
-from tests.core.numbers import AddNoise, Numbers, indices, quiet_trainer, ready
+from tests.core.numbers import AddNoise, Numbers
+from tests.helpers import indices, quiet_trainer, ready
 from tests.promises.jobs import Net
 
 

@@ -4,7 +4,7 @@ import torch
 
 from batchwell.datamodules import BinarizedArrayDataModule, YouTube8MDataModule
 from batchwell.synthetic import write_youtube8m
-from tests.core.numbers import ready
+from tests.helpers import ready
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (43, 4, 4), np.uint8)
 

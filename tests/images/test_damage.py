@@ -6,8 +6,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from batchwell.datamodules.formats.amat import read_amat
-from batchwell.datamodules.formats.idx import read_idx
+from batchwell.datamodules.images.amat import read_amat
+from batchwell.datamodules.images.idx import read_idx
 from tests.images.files import amat_bytes, idx_bytes
 
 IMAGES = np.random.default_rng(0).integers(0, 2, (3, 28, 28), np.uint8)

@@ -16,7 +16,7 @@ from batchwell.datamodules import (
 )
 from batchwell.models import VAE
 from batchwell.transforms import PerExample
-from tests.core.numbers import quiet_trainer, ready
+from tests.helpers import quiet_trainer, ready
 from tests.images.files import amat_bytes, idx_bytes, save, write_chardata, write_mnist, write_static_mnist
 
 
@@ -171,7 +171,7 @@ def test_parsed_text_is_cached_until_the_file_changes(tmp_path, monkeypatch):
     parts = write_static_mnist(tmp_path)
     ready(StaticMNISTDataModule(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr("batchwell.datamodules.static_mnist.read_amat", pytest.fail)
+        patch.setattr("batchwell.datamodules.images.static_mnist.read_amat", pytest.fail)
         ready(StaticMNISTDataModule(tmp_path))
     save(tmp_path / "binarized_mnist_train.amat", amat_bytes(parts["train"][:3]))
     assert len(ready(StaticMNISTDataModule(tmp_path)).train_dataset) == 3

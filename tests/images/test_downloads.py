@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from batchwell.datamodules import BinarizedMNISTDataModule, StaticMNISTDataModule, mnist, static_mnist
-from batchwell.datamodules.formats.matlab import read_chardata
-from tests.core.numbers import ready
+from batchwell.datamodules import BinarizedMNISTDataModule, StaticMNISTDataModule
+from batchwell.datamodules.images import mnist, static_mnist
+from batchwell.datamodules.images.matlab import read_chardata
+from tests.helpers import ready
 from tests.images.files import amat_bytes, write_chardata, write_mnist
 
 

@@ -9,7 +9,8 @@ from torch.distributions import Bernoulli, Normal
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import VAE
 from batchwell.models.metrics import ActiveUnits, MeanNLL
-from tests.core.numbers import Numbers, quiet_trainer, ready
+from tests.core.numbers import Numbers
+from tests.helpers import quiet_trainer, ready
 
 IMAGE = torch.tensor([[1.0, 0, 1, 1]], dtype=torch.float64)
 

@@ -15,7 +15,8 @@ from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
 from batchwell.synthetic.timit import write_timit
 from batchwell.synthetic.youtube8m import write_youtube8m
 from batchwell.transforms import Slot, SpecAugment
-from tests.core.numbers import Numbers, quiet_trainer
+from tests.core.numbers import Numbers
+from tests.helpers import quiet_trainer
 
 FAMILIES = ("images", "speech", "video", "slots")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from tests.core.numbers import quiet_trainer, ready
+from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import FAMILIES, assert_carries_on, make_job, train
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import Callback
 
 from batchwell.callbacks import PredictionWriter
-from tests.core.numbers import Numbers, indices, quiet_trainer, ready
+from tests.core.numbers import Numbers
+from tests.helpers import indices, quiet_trainer, ready
 from tests.promises.jobs import FAMILIES, Net, Recorder, assert_carries_on, make_job, train
 from tests.promises.ranks import on_ranks
 

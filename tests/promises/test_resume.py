@@ -7,7 +7,8 @@ from lightning.pytorch import Callback
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import VAE
-from tests.core.numbers import Numbers, quiet_trainer, ready
+from tests.core.numbers import Numbers
+from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import FAMILIES, Net, assert_carries_on, make_job, train
 
 numbers = partial(make_job, "numbers")

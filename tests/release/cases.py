@@ -17,9 +17,9 @@ from batchwell import Ragged, datamodules
 from batchwell.cli import main
 from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import RandomTransform, SpecAugment
+from tests.helpers import GOLDEN, read_json_lines, ready
 from tests.images.files import write_chardata, write_mnist, write_static_mnist
 
-GOLDEN = Path(__file__).parents[1] / "golden"
 PINS = GOLDEN / "release"
 SLOTS = {"tokens": {"kind": "index", "dim": 12, "levels": 1}, "label": {"kind": "index", "dim": 2}}
 
@@ -92,10 +92,7 @@ def first_batches(name, world_size):
     steps = {option: [Draw(option)] for option in ("transforms", "train_transforms", "device_transforms")}
     if kind == "TIMIT":
         steps["train_transforms"].append(SpecAugment())
-    plain, noisy = (getattr(datamodules, f"{kind}DataModule")(**options, **more, seed=7) for more in ({}, steps))
-    for data in (plain, noisy):
-        data.prepare_data()
-        data.setup()
+    plain, noisy = (ready(getattr(datamodules, f"{kind}DataModule")(**options, **more, seed=7)) for more in ({}, steps))
     found = {}
     for rank in range(world_size):
         place = {"is_initialized": lambda: True, "get_rank": rank.__int__, "get_world_size": world_size.__int__}
@@ -214,8 +211,8 @@ def evaluate_run(name):
     """The scores and the predictions of the run's last checkpoint."""
     for command in ("validate", "test", "predict"):
         main([command, f"--config=runs/{name}/config.yaml"])
-    lines = Path(f"runs/{name}/predictions.jsonl").read_text().splitlines()
-    return json.loads(Path(f"runs/{name}/results.json").read_text())["metrics"], list(map(json.loads, lines))
+    predictions = read_json_lines(f"runs/{name}/predictions.jsonl")
+    return json.loads(Path(f"runs/{name}/results.json").read_text())["metrics"], predictions
 
 
 def resume_run(name):

@@ -10,6 +10,7 @@ import batchwell
 from batchwell import models
 from batchwell.datamodules.loading import pipeline, sampler
 from batchwell.transforms import Noise
+from tests.helpers import read_json_lines
 from tests.release import cases
 
 NAMES, BATCHES, RESUMED = (json.loads((cases.PINS / f"{n}.json").read_text()) for n in ("names", "batches", "resumed"))
@@ -56,7 +57,7 @@ def test_a_seed_gives_the_released_batches(name, world_size):
 
 def test_a_released_run_scores_and_predicts_the_same(run):
     scores = json.loads((run / "results.json").read_text())["metrics"]
-    predictions = [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+    predictions = read_json_lines(run / "predictions.jsonl")
     (run / "predictions.jsonl").unlink()
     (run / "results.json").unlink()
     assert_matches(cases.evaluate_run(run.name), [scores, predictions], 1e-4)
@@ -73,7 +74,7 @@ def test_a_released_checkpoint_loads_by_itself(run):
 
 def test_a_released_checkpoint_repeats_its_transforms_on_a_recording():
     run = cases.PINS / "runs" / "ctc-conv"
-    first = json.loads((run / "predictions.jsonl").read_text().splitlines()[0])
+    first = read_json_lines(run / "predictions.jsonl")[0]
     (audio,) = Path("data/timit").glob(f"TEST/*/{first['id'].upper().replace('_', '/')}.WAV")
     assert batchwell.transcribe(run / "checkpoints" / "last.ckpt", audio) == first["phones"] != []
 

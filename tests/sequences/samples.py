@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import torch
 
@@ -44,11 +42,6 @@ def sentences(count, seed=0):
     labels = rng.integers(2, size=count).tolist()
     tokens = [rng.permutation([label, *rng.integers(2, 20, rng.integers(9))]).tolist() for label in labels]
     return [{"id": f"é{i}", "tokens": tokens[i], "label": labels[i]} for i in range(count)]
-
-
-def write_json_lines(path, samples):
-    path.write_text("".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples), encoding="utf-8")
-    return path
 
 
 def as_lists(field):

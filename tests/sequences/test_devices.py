@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 from batchwell.datamodules import SlotDataModule
 from batchwell.models import SequenceClassifier, layers
 from batchwell.transforms import Collate, Pad
+from tests.helpers import quiet_trainer
 from tests.sequences.samples import DIM, SENTENCE_SLOTS, TWELVE_SLOTS, random_samples, sentences
 from tests.sequences.test_layers import POOLS
 
@@ -148,12 +148,6 @@ def test_gpu_stock_loader_pins_every_tensor():
 def test_gpu_classifier_learns(encoder, precision):
     data = SlotDataModule(SENTENCE_SLOTS, train=sentences(600), test=sentences(100, seed=1), batch_size=20)
     model = SequenceClassifier(encoder, learning_rate=0.01)
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    trainer = Trainer(accelerator="cuda", devices=1, precision=precision, max_epochs=3, limit_val_batches=0, **quiet)
+    trainer = quiet_trainer(accelerator="cuda", devices=1, precision=precision, max_epochs=3, limit_val_batches=0)
     trainer.fit(model, data)
     assert trainer.test(model, data, verbose=False)[0]["test/accuracy"] > 0.95

@@ -1,31 +1,9 @@
-import json
-
-import lightning
 import torch
 
 from batchwell.batch import Ragged
+from tests.helpers import write_json_lines
 
 UTTERANCE = "TRAIN/DR1/FVMH0/SX3"
-
-
-def ready(datamodule, stage=None):
-    datamodule.prepare_data()
-    datamodule.setup(stage)
-    return datamodule
-
-
-def trainer(**options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(**{"accelerator": "cpu", "enable_model_summary": False, **quiet, **options})
-
-
-def assert_same_batch(found, expected, **tolerance):
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        if isinstance(value, list):
-            assert found[name] == value
-        else:
-            torch.testing.assert_close(found[name], value, check_device=False, **(tolerance or {"rtol": 0, "atol": 0}))
 
 
 def random_batch(frames=(9, 1, 14, 5), labels=(3, 1, 4, 0), width=6, num_phones=5):
@@ -46,11 +24,6 @@ def random_batch(frames=(9, 1, 14, 5), labels=(3, 1, 4, 0), width=6, num_phones=
     }
 
 
-def write_manifest(path, entries):
-    path.write_text("".join(f"{json.dumps(entry, ensure_ascii=False)}\n" for entry in entries), encoding="utf-8")
-    return path
-
-
 def manifest_of(folder, path):
     """Lists the utterances below a folder of the synthetic corpus, as TIMITDataModule would."""
     entries = [
@@ -61,4 +34,4 @@ def manifest_of(folder, path):
         }
         for labels in folder.rglob("S[IX]*.PHN")
     ]
-    return write_manifest(path, sorted(entries, key=lambda entry: entry["id"]))
+    return write_json_lines(path, sorted(entries, key=lambda entry: entry["id"]))

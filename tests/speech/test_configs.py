@@ -6,21 +6,21 @@ import pytest
 
 from batchwell.cli import main
 from batchwell.transcription import transcribe
-from tests.parity.test_fuel_files import PYTABLES
+from tests.helpers import QUIET, read_json_lines
 from tests.speech.helpers import manifest_of
+from tests.speech.test_fuel_parity import PYTABLES
 
 CONFIGS = sorted(
     path.name.removesuffix(".yaml") for path in files("batchwell.configs").iterdir() if "timit" in path.name
 )
 SMALL = ["--model.hidden_size=8", "--model.num_layers=2", "--model.channels=4", "--trainer.max_epochs=1"]
-QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--trainer.default_root_dir=run"]
 
 
 def fit_test_and_predict(*arguments):
-    main(["fit", *arguments, *SMALL, *QUIET])
+    main(["fit", *arguments, *SMALL, *QUIET, "--trainer.default_root_dir=run"])
     for command in ("test", "predict"):
         main([command, "--config", "run/config.yaml"])
-    predictions = [json.loads(line) for line in Path("run/predictions.jsonl").read_text().splitlines()]
+    predictions = read_json_lines("run/predictions.jsonl")
     return json.loads(Path("run/results.json").read_text()), predictions
 
 

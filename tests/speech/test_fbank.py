@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchwell.batch import Ragged
-from batchwell.datamodules.formats.audio import read_audio
+from batchwell.datamodules.speech.audio import read_audio
 from batchwell.transforms import Deltas, Fbank, Pad
 from tests.speech.helpers import UTTERANCE
 

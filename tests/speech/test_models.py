@@ -17,8 +17,9 @@ from batchwell.models.metrics import PhoneErrorRate
 from batchwell.synthetic.timit import write_timit
 from batchwell.transcription import transcribe
 from batchwell.transforms import AddBoundaries, ConvReshape, Pad, Subsample, WindowFeatures
-from tests.parity.test_fuel_files import FUEL
-from tests.speech.helpers import random_batch, ready, trainer, write_manifest
+from tests.helpers import quiet_trainer, ready, write_json_lines
+from tests.speech.helpers import random_batch
+from tests.speech.test_fuel_parity import FUEL
 
 SMALL = {"hidden_size": 8, "num_layers": 2, "channels": 4, "dropout": 0.0}
 SPEC = {
@@ -33,14 +34,14 @@ def channel_batch(**sizes):
 
 
 def fitted(model, data, **options):
-    run = trainer(**{"max_epochs": 1, **options})
+    run = quiet_trainer(**{"max_epochs": 1, **options})
     run.fit(model, data)
     run.save_checkpoint("model.ckpt")
     return model
 
 
 def predictions(model, data, **options):
-    return [phones for batch in trainer().predict(model, data, **options) for phones in batch["phones"]]
+    return [phones for batch in quiet_trainer().predict(model, data, **options) for phones in batch["phones"]]
 
 
 def audio_of(corpus, name):
@@ -105,7 +106,9 @@ def test_gpu_matches_cpu(kind, encoder, monkeypatch):
 @each_model
 def test_trains_in_mixed_precision(corpus, kind, encoder, accelerator):
     data = TIMITDataModule(corpus, alignments=True, device_transforms=[ConvReshape(quaternion=True)])
-    run = trainer(accelerator=accelerator, devices=1, precision="bf16-mixed", max_epochs=1, num_sanity_val_steps=0)
+    run = quiet_trainer(
+        accelerator=accelerator, devices=1, precision="bf16-mixed", max_epochs=1, num_sanity_val_steps=0
+    )
     run.fit(kind(encoder=encoder, **SMALL), data)
     assert all(run.callback_metrics[name].isfinite() for name in ("train/loss", "val/loss", "val/per"))
 
@@ -114,14 +117,14 @@ def test_the_synthetic_corpus_is_learnable(tmp_path):
     corpus = write_timit(tmp_path, train_speakers=8, val_speakers=1, test_speakers=1, seconds=1.0)
     data = TIMITDataModule(corpus, max_frames=500, phone_set=39, alignments=True, transforms=[Subsample(2)])
     model = FrameClassifier(hidden_size=32, num_layers=1, dropout=0.0, learning_rate=0.02, schedule="cosine")
-    (scores,) = trainer().test(fitted(model, data, max_epochs=5), data, verbose=False)
+    (scores,) = quiet_trainer().test(fitted(model, data, max_epochs=5), data, verbose=False)
     assert scores["test/accuracy"] > 0.7
 
 
 def test_scores_are_those_of_the_predictions_at_any_batch_size(corpus):
     data = ready(TIMITDataModule(corpus, alignments=True))
     model = FrameClassifier(spec=data.spec, **SMALL)
-    (predicted,) = trainer().predict(model, data)
+    (predicted,) = quiet_trainer().predict(model, data)
     said, framewise = ([[*map(data.phones.index, row)] for row in predicted[key]] for key in ("phones", "frame_phones"))
     rate = PhoneErrorRate(data.phones, data.spec["scored_as"])
     rate.update(said, [example["phonemes"].tolist() for example in data.test_dataset])
@@ -130,7 +133,7 @@ def test_scores_are_those_of_the_predictions_at_any_batch_size(corpus):
     loss = model.loss(next(iter(data.test_dataloader())))
     expected = {"test/per": rate.compute().item(), "test/accuracy": accuracy.item(), "test/loss": loss.item()}
     for options in ({}, {"batch_size": 3, "pad": False}):
-        (scores,) = trainer().test(model, TIMITDataModule(corpus, alignments=True, **options), verbose=False)
+        (scores,) = quiet_trainer().test(model, TIMITDataModule(corpus, alignments=True, **options), verbose=False)
         assert scores == pytest.approx(expected, rel=1e-5)
     assert model.protocol == {"scoring": "kaldi", "scored_phones": 39, "decoding": "best path"}
 
@@ -147,7 +150,7 @@ def test_a_checkpoint_alone_transcribes_as_predict_does(corpus, own_corpus, kind
     assert transcribe(loaded, audio_of(corpus, ids[0])) == expected[0]
 
     shutil.rmtree(own_corpus / "TRAIN")
-    untranscribed = write_manifest(
+    untranscribed = write_json_lines(
         own_corpus / "new.jsonl", [{"audio_filepath": str(audio_of(corpus, n))} for n in ids]
     )
     for elsewhere in (
@@ -173,10 +176,10 @@ def test_transcribe_takes_other_rates_and_asks_for_foreign_transforms(corpus):
 def test_testing_needs_only_the_test_speakers(corpus, own_corpus):
     speakers = {"val_speakers": ["mcpm0"], "test_speakers": ["fdhc0"]}
     data = TIMITDataModule(corpus, **speakers)
-    expected = trainer().test(fitted(SpeechCTC(**SMALL), data), data, verbose=False)
+    expected = quiet_trainer().test(fitted(SpeechCTC(**SMALL), data), data, verbose=False)
     shutil.rmtree(own_corpus / "TRAIN")
     elsewhere = TIMITDataModule(own_corpus, **speakers)
-    assert trainer().test(SpeechCTC(**SMALL), elsewhere, ckpt_path="model.ckpt", verbose=False) == expected
+    assert quiet_trainer().test(SpeechCTC(**SMALL), elsewhere, ckpt_path="model.ckpt", verbose=False) == expected
 
 
 def test_a_model_of_stored_features_takes_no_audio():
@@ -197,7 +200,7 @@ def test_a_model_of_stored_features_takes_no_audio():
 def test_data_that_differs_from_the_models_is_refused(corpus, options, message):
     model = SpeechCTC(spec=ready(TIMITDataModule(corpus)).spec, **SMALL)
     with pytest.raises(ValueError, match=message):
-        trainer().test(model, TIMITDataModule(corpus, **options))
+        quiet_trainer().test(model, TIMITDataModule(corpus, **options))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import soundfile
 import torch
 
 from batchwell.datamodules import FuelSpeechDataModule, SpeechDataModule, TIMITDataModule
-from batchwell.datamodules.timit_protocol import PHONES, fold
-from tests.parity.test_fuel_files import EXPECTED, FUEL, PYTABLES
-from tests.speech.helpers import UTTERANCE, assert_same_batch, manifest_of, ready, write_manifest
+from batchwell.datamodules.speech.phone_sets import PHONES, fold
+from tests.helpers import assert_same_batch, ready, write_json_lines
+from tests.speech.helpers import UTTERANCE, manifest_of
+from tests.speech.test_fuel_parity import EXPECTED, FUEL, PYTABLES
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def recordings(corpus, tmp_path):
 
     def write(name, *texts):
         entries = [{"audio_filepath": str(corpus / f"{UTTERANCE}.WAV"), "text": text} for text in texts]
-        return write_manifest(tmp_path / f"{name}.jsonl", entries)
+        return write_json_lines(tmp_path / f"{name}.jsonl", entries)
 
     return write
 
@@ -67,14 +68,14 @@ def test_segments_of_a_recording(tmp_path):
     soundfile.write("whole.flac", samples, 16_000)
     soundfile.write("part.flac", samples[4000:12_000], 16_000)
     entries = [{"audio_filepath": "whole.flac", "offset": 0.25, "duration": 0.5}, {"audio_filepath": "part.flac"}]
-    manifest = write_manifest(tmp_path / "m.jsonl", [{**entry, "text": "a"} for entry in entries])
+    manifest = write_json_lines(tmp_path / "m.jsonl", [{**entry, "text": "a"} for entry in entries])
     segment, part = ready(SpeechDataModule(manifest)).train_dataset
     assert (segment["id"], part["id"]) == ("whole.flac@0.25", "part.flac")
     assert torch.equal(segment["features"], part["features"])
 
 
 def test_constant_features_stay_finite_and_a_recording_without_a_frame_is_named(tmp_path):
-    manifest = write_manifest(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a"}])
+    manifest = write_json_lines(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a"}])
     soundfile.write("a.wav", np.zeros(4000), 16_000)
     assert ready(SpeechDataModule(manifest)).train_dataset[0]["features"].abs().max() < 1e-4
     soundfile.write("a.wav", np.zeros(399), 16_000)

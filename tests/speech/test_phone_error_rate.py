@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from batchwell.datamodules.timit_protocol import PHONES, fold
+from batchwell.datamodules.speech.phone_sets import PHONES, fold
 from batchwell.models.metrics import PhoneErrorRate
 
 

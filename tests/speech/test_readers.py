@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from batchwell.datamodules.formats import audio
-from batchwell.datamodules.formats.audio import read_audio
-from batchwell.datamodules.formats.manifest import read_manifest
-from batchwell.datamodules.formats.phone_labels import read_phone_labels
-from batchwell.datamodules.timit_protocol import PHONES
-from tests.speech.helpers import write_manifest
+from batchwell.datamodules.speech import audio
+from batchwell.datamodules.speech.audio import read_audio
+from batchwell.datamodules.speech.manifest import read_manifest
+from batchwell.datamodules.speech.phone_sets import PHONES
+from batchwell.datamodules.timit.phone_labels import read_phone_labels
+from tests.helpers import write_json_lines
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 3000, dtype=np.int16)
 LABELS = b"0 2200 h#\n2200 2600 d\n2600 4280 ow\n4280 4760 ax-h\n4760 7930 h#\n"
@@ -157,7 +157,7 @@ def test_a_manifest_as_people_save_it(tmp_path, monkeypatch):
 )
 def test_a_bad_manifest_line_is_named(tmp_path, entry, message):
     (tmp_path / "a.wav").touch()
-    path = write_manifest(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a", "id": 7}, entry])
+    path = write_json_lines(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a", "id": 7}, entry])
     with pytest.raises(ValueError, match=f"m.jsonl, line 2: .*{message}"):
         read_manifest(path)
 
@@ -165,7 +165,7 @@ def test_a_bad_manifest_line_is_named(tmp_path, entry, message):
 def test_a_cut_or_altered_manifest_is_read_as_it_stands_or_refused(tmp_path):
     (tmp_path / "a.wav").touch()
     entries = [{"audio_filepath": "a.wav", "text": "sil é b", "id": f"u{n}", "offset": n} for n in range(2)]
-    whole, rng = write_manifest(tmp_path / "m.jsonl", entries).read_bytes(), np.random.default_rng(0)
+    whole, rng = write_json_lines(tmp_path / "m.jsonl", entries).read_bytes(), np.random.default_rng(0)
     outcomes = set()
     for data in [*(whole[:size] for size in range(len(whole))), *(altered(whole, rng) for _ in range(500))]:
         recordings = result_or_clear_error(read_manifest, tmp_path / "m.jsonl", data)

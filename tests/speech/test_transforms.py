@@ -30,7 +30,8 @@ from batchwell.transforms import (
     UniformAlignment,
     WindowFeatures,
 )
-from tests.speech.helpers import assert_same_batch, random_batch, ready
+from tests.helpers import assert_same_batch, ready
+from tests.speech.helpers import random_batch
 
 STEPS = [
     Deltas(),

@@ -1,0 +1,27 @@
+"""The image benchmarks by the names that the IWAE code gave them."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from batchwell.datamodules.images.arrays import BinarizedArrayDataModule
+from batchwell.datamodules.images.mnist import BinarizedMNISTDataModule
+from batchwell.datamodules.images.omniglot import BinarizedOmniglotDataModule
+from batchwell.datamodules.images.static_mnist import StaticMNISTDataModule
+
+_BY_NAME: dict[str, type[BinarizedArrayDataModule]] = {
+    "MNIST": BinarizedMNISTDataModule,
+    "BinFixMNIST": StaticMNISTDataModule,
+    "OMNI": BinarizedOmniglotDataModule,
+}
+
+
+def load_dataset_from_name(
+    name: Literal["MNIST", "BinFixMNIST", "OMNI"], data_dir: str | Path | None = None, **options: Any
+) -> BinarizedArrayDataModule:
+    """Returns a benchmark's datamodule, prepared and set up. `options` go to its constructor."""
+    if name not in _BY_NAME:
+        raise ValueError(f"There is no image benchmark {name!r}. The names are {', '.join(_BY_NAME)}.")
+    datamodule = _BY_NAME[name](data_dir, **options)
+    datamodule.prepare_data()
+    datamodule.setup()
+    return datamodule

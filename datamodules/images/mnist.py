@@ -1,0 +1,91 @@
+"""MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0), binarized afresh in every epoch."""
+
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part, part_of
+from batchwell.datamodules.images.dataset import Columns
+from batchwell.datamodules.images.idx import read_idx
+from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
+from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.storage.download import Mirror
+from batchwell.datamodules.storage.folders import data_folder
+from batchwell.transforms.images import Binarization
+
+_HOSTS = (
+    "https://ossci-datasets.s3.amazonaws.com/mnist",
+    "https://storage.googleapis.com/cvdf-datasets/mnist",
+    "http://yann.lecun.com/exdb/mnist",  # the authors' own, last since it often refuses
+)
+
+
+def _parse_images(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
+    images, digest = read_idx(path, 3)
+    return {"image": images}, digest
+
+
+def _parse_labels(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
+    labels, digest = read_idx(path, 1)
+    return {"label": labels.astype(np.int64)}, digest
+
+
+def _file(name: str, sha256: str) -> PublishedFile:
+    parse = _parse_images if "images" in name else _parse_labels
+    return PublishedFile(name, sha256, parse, [Mirror(f"{host}/{name}") for host in _HOSTS])
+
+
+FILES = {
+    "train": (
+        _file("train-images-idx3-ubyte.gz", "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"),
+        _file("train-labels-idx1-ubyte.gz", "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"),
+    ),
+    "test": (
+        _file("t10k-images-idx3-ubyte.gz", "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"),
+        _file("t10k-labels-idx1-ubyte.gz", "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"),
+    ),
+}
+
+
+class BinarizedMNISTDataModule(BinarizedArrayDataModule):
+    """Dynamically binarized MNIST as in the IWAE code: 59,600 training, 400 validation and 10,000 test images.
+
+    A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1, and `label`, int64 `[B]`.
+
+    Args:
+        data_dir: Holds the idx files, directly or in `MNIST` or `MNIST/raw`; by default `BATCHWELL_DATA`.
+        val_size: How many of the last training images are held out for validation; 0 holds out none.
+        binarization: `dynamic` is the benchmark's protocol. Scores under the others are not comparable with it.
+        download: Whether to fetch files that are not there.
+        mirrors: Addresses of folders to fetch them from, in place of the usual ones.
+    """
+
+    name = "MNIST"
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        val_size: int = 400,
+        binarization: Binarization = "dynamic",
+        download: bool = True,
+        mirrors: list[str] | None = None,
+        **loader: Unpack[LoaderOptions],
+    ) -> None:
+        super().__init__(val_size=val_size, binarization=binarization, **loader)
+        self.data_dir = data_folder(data_dir)
+        files, folders = [*FILES["train"], *FILES["test"]], ["MNIST", "MNIST/raw", "raw"]
+        self._files = PublishedFiles(files, self.data_dir, folders, self.cache_dir, download, mirrors)
+
+    def prepare_split(self, split: Split) -> None:
+        self._files.prepare(*FILES[part_of(split)])
+
+    def columns(self, part: Part) -> Columns:
+        images, labels = FILES[part]
+        return {**self._files.open(images), **self._files.open(labels)}
+
+    def departures(self) -> list[str]:
+        parts = dict.fromkeys(map(part_of, self.datasets))
+        return self._files.departures(*(file for part in parts for file in FILES[part]))

@@ -1,0 +1,84 @@
+"""The fixed binarization of MNIST by Larochelle and Murray (2011)."""
+
+from pathlib import Path
+from typing import Any, Unpack
+
+from numpy.typing import NDArray
+
+from batchwell.datamodules.images.amat import read_amat
+from batchwell.datamodules.images.arrays import BinarizedArrayDataModule
+from batchwell.datamodules.images.dataset import ImageDataset
+from batchwell.datamodules.images.matlab import matlab_to_amat
+from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
+from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.storage.download import Mirror
+from batchwell.datamodules.storage.folders import data_folder
+
+_ORIGIN = "www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist"
+_MATLAB_COPY = "https://raw.githubusercontent.com/mingzhang-yin/ARM-gradient/9b5f74da4e4009c5556e8d7a87c88c8e291c253d"
+
+
+def _parse(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
+    images, digest = read_amat(path)
+    return {"image": images}, digest
+
+
+def _file(part: str, sha256: str) -> PublishedFile:
+    name = f"binarized_mnist_{part}.amat"
+    mirrors = [Mirror(f"{scheme}://{_ORIGIN}/{name}") for scheme in ("https", "http")]
+    return PublishedFile(name, sha256, _parse, [*mirrors, Mirror(f"{_MATLAB_COPY}/{name}", matlab_to_amat)])
+
+
+FILES = {
+    "train": _file("train", "ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d"),
+    "val": _file("valid", "1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2"),
+    "test": _file("test", "e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c"),
+}
+
+
+class StaticMNISTDataModule(BinarizedArrayDataModule):
+    """MNIST in Larochelle's fixed binarization: 50,000 training, 10,000 validation and 10,000 test images.
+
+    A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1. The files hold no labels. The test file
+    is sorted by digit, so it is served in a fixed shuffled order.
+
+    Args:
+        data_dir: Holds the `.amat` files, directly or in `BinaryMNIST`; by default `BATCHWELL_DATA`.
+        download: Whether to fetch files that are not there.
+        mirrors: Addresses of folders to fetch them from, in place of the usual ones.
+    """
+
+    name = "fixed MNIST"
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        download: bool = True,
+        mirrors: list[str] | None = None,
+        **loader: Unpack[LoaderOptions],
+    ) -> None:
+        # The threshold acts only on pixels that the user's transforms have made grey.
+        super().__init__(binarization="threshold", **loader)
+        self.data_dir = data_folder(data_dir)
+        files = list(FILES.values())
+        self._files = PublishedFiles(files, self.data_dir, ["BinaryMNIST"], self.cache_dir, download, mirrors)
+
+    def prepare_split(self, split: Split) -> None:
+        self._files.prepare(_file_of(split))
+
+    def load_split(self, split: Split) -> ImageDataset:
+        return ImageDataset(self._files.open(_file_of(split)), sorted_by_class=_file_of(split) is FILES["test"])
+
+    def describe(self) -> dict[str, Any]:
+        departures = self._files.departures(
+            *{_file_of(split).name: _file_of(split) for split in self.datasets}.values()
+        )
+        return {
+            **super().describe(),
+            "protocol": {"dataset": self.name, "binarization": "fixed", "departures": departures},
+        }
+
+
+def _file_of(split: Split) -> PublishedFile:
+    return FILES["test" if split == "predict" else split]

@@ -1,0 +1,69 @@
+"""Draws a batch of speech: filterbanks under their phones."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchwell.batch import Batch
+from batchwell.datamodules.speech.dataset import SpeechDataset
+from batchwell.transforms.frames import Frames
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MAX_UTTERANCES = 3
+_MAX_TRANSCRIPT_SYMBOLS = 48
+_LETTERS_A_LINE = 160
+
+
+def draw_utterances(
+    batch: Batch, figure: "Figure", datasets: list[SpeechDataset], phones: Sequence[str], options: Mapping[str, Any]
+) -> None:
+    """Draws the first utterances under the corpus's own phones: at their times if it has those, else as a line."""
+    features = Frames(batch, "features")
+    count = min(len(features.lengths), _MAX_UTTERANCES)
+    figure.set_size_inches(11, 0.4 + 1.9 * count)
+    rows = figure.subplots(count, 1, sharex=True, squeeze=False)[:, 0]
+    rows[-1].set(xlabel="frame", xlim=(0, int(features.lengths[:count].max())))
+    frames, first = features.padded().flatten(2).float(), int(options.get("energy", 0))
+    shown = frames[:count, :, first : first + options.get("num_bins", frames.shape[2])]
+    for axes, values, length, name, index in zip(
+        rows, shown, features.lengths.tolist(), batch["id"], batch["index"].tolist(), strict=False
+    ):
+        image = values[:length].T.numpy()
+        low, high = np.quantile(image, [0.02, 0.998])
+        extent = (0, length, 0, len(image))
+        axes.imshow(image, origin="lower", aspect="auto", cmap="magma", vmin=low, vmax=high, extent=extent)
+        axes.set_ylabel("mel bin" if "num_bins" in options else "feature")
+        axes.set_title(name, loc="left", fontsize=9, fontweight="bold", parse_math=False)
+        axes.spines[:].set_visible(False)
+        for dataset in [dataset for dataset in datasets if dataset.stored.ids[index : index + 1] == [name]][:1]:
+            symbols = [phones[label] for label in dataset[index]["phonemes"].tolist()]
+            if (positions := dataset.positions(index)) is None:
+                text = " ".join(symbols[:_MAX_TRANSCRIPT_SYMBOLS]) + " ..." * (len(symbols) > _MAX_TRANSCRIPT_SYMBOLS)
+                axes.set_title(text, loc="right", fontsize=8, parse_math=False)
+            else:
+                _draw_boundaries(axes, torch.from_numpy(positions), symbols, length / len(positions))
+
+
+def _draw_boundaries(axes: "Axes", positions: Tensor, symbols: list[str], scale: float) -> None:
+    runs, counts = positions.unique_consecutive(return_counts=True)
+    lengths = counts * scale  # the batch may have been subsampled
+    ends = lengths.cumsum(0)
+    axes.vlines(ends[:-1].numpy(), 0, 1, transform=axes.get_xaxis_transform(), colors="white", linewidth=0.6, alpha=0.7)
+    top = axes.secondary_xaxis("top")
+    centers, names = (ends - lengths / 2)[runs >= 0].tolist(), [symbols[run] for run in runs[runs >= 0].tolist()]
+    letter, taken = axes.get_xlim()[1] / _LETTERS_A_LINE, -np.inf
+    for number, (center, name) in enumerate(zip(centers, names, strict=True)):
+        reach = (len(name) + 0.5) * letter / 2
+        if center - reach < taken:
+            names[number] += "\n"  # which lifts it clear of its neighbour
+        else:
+            taken = center + reach
+    top.set_xticks(centers, names, fontsize=8, parse_math=False)
+    top.tick_params(length=0, pad=2)
+    top.spines[:].set_visible(False)

@@ -1,0 +1,134 @@
+"""The index of a whole YouTube-8M split: its shards' indexes joined into one mapped file, at 12 bytes a video."""
+
+import json
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from batchwell.datamodules.storage.cache import CacheEntry, MappedArray, digest
+from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
+from batchwell.datamodules.youtube8m.records import RecordKind
+from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
+from batchwell.datamodules.youtube8m.shards import Shard
+from batchwell.offsets import array_offsets
+
+log = logging.getLogger(__name__)
+
+
+class SplitIndex:
+    """Finds any video of a split by its number. Videos count through the shards in order."""
+
+    def __init__(self, shards: list[Shard], storage: Storage, cache_dir: Path, *, skip_corrupt: bool) -> None:
+        self.shards = [ShardIndex(shard, storage, cache_dir, skip_corrupt=skip_corrupt) for shard in shards]
+        self.storage = storage
+        self.cache_dir = cache_dir
+        names = [shard.entry.folder.name for shard in self.shards]
+        self._entry = CacheEntry(cache_dir, "youtube8m-splits", version=INDEX_VERSION, options=names)
+        self._records = MappedArray(self._entry.folder / "records.npy")
+        self._files = [shard.records_file for shard in self.shards]
+        self.remote = any(map(is_url, self._files))
+
+    def build(self) -> None:
+        """Indexes the shards that are new or changed, and joins the indexes."""
+        pending = [shard for shard in self.shards if not shard.entry.is_built()]
+        if to_convert := [shard.shard.size for shard in pending if shard.converted]:
+            log.warning(
+                "Converting %d pickled or compressed shard(s) to plain TFRecords, once. That takes about %s under %s.",
+                len(to_convert),
+                tqdm.format_sizeof(sum(to_convert), "B"),
+                self.cache_dir,
+            )
+        # A shard's headers form a chain, so only many shards at once hide a server's latency. A pickle fills memory.
+        threads = REQUESTS_IN_FLIGHT if self.remote and not to_convert else 1
+        with ThreadPoolExecutor(threads) as pool:
+            built = pool.map(ShardIndex.build, pending)
+            for _ in tqdm(built, "Indexing", len(pending), unit="shard", delay=1):
+                pass
+        self._entry.build(self._join)
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        return dict(json.loads((self._entry.open() / "summary.json").read_bytes()))
+
+    @cached_property
+    def _starts(self) -> NDArray[np.int64]:
+        return array_offsets(self._summary["counts"])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def kind(self) -> RecordKind:
+        """The level and release of all the shards, and whether any is synthetic."""
+        return RecordKind(*self._summary["kind"])
+
+    @property
+    def faults(self) -> list[str]:
+        """The place and cause of everything that `skip_corrupt` left out."""
+        return list(self._summary["faults"])
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of each record's size and each shard's first record."""
+        return str(self._summary["fingerprint"])
+
+    def sizes(self, videos: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many bytes these videos' records take."""
+        return self._records.array["size"][videos].astype(np.int64)
+
+    def read(self, videos: NDArray[np.int64]) -> Iterator[bytes | memoryview]:
+        """These videos' records as they are stored, unchecked."""
+        records = self._records.array[videos]
+        files = map(self._files.__getitem__, (self._starts.searchsorted(videos, "right") - 1).tolist())
+        ranges = zip(files, records["offset"].tolist(), records["size"].tolist(), strict=True)
+        return self.storage.read_many(ranges, remote=self.remote)
+
+    def place(self, video: int) -> str:
+        """Names a video's file and offset, for an error."""
+        shard = self.shards[int(self._starts.searchsorted(video, "right")) - 1]
+        return shard.place(int(self._records.array[video]["offset"]))
+
+    def _join(self, folder: Path) -> None:
+        records, summaries = zip(*(shard.load() for shard in self.shards), strict=True)
+        faults = [fault for summary in summaries for fault in summary["faults"]]
+        kinds = {
+            shard.shard.location: RecordKind(*summary["kind"])
+            for shard, summary in zip(self.shards, summaries, strict=True)
+            if summary["kind"]
+        }
+        if not kinds:
+            raise ValueError(f"No video of the split can be read. The first fault: {faults[0]}.")
+        joined = np.concatenate(records)
+        np.save(folder / "records.npy", joined)
+        summary = {
+            "counts": [len(part) for part in records],
+            "kind": common_kind(kinds),
+            "faults": faults,
+            "fingerprint": digest(joined["size"], *(summary["digest"].encode() for summary in summaries)),
+        }
+        (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
+
+
+def common_kind(kinds: dict[str, RecordKind]) -> RecordKind:
+    """The kind that the named parts share. The 2019 segments may join 2018 data, whose classes they use."""
+    first_name, first = next(iter(kinds.items()))
+    for name, kind in kinds.items():
+        if kind.level != first.level:
+            raise ValueError(
+                f"Mixed levels: {first_name} is {first.level}-level, but {name} is {kind.level}-level. "
+                "Keep each level in a folder of its own, or narrow the globs."
+            )
+        if (kind.release == 2017) != (first.release == 2017):
+            raise ValueError(
+                f"Mixed releases: {first_name} is from {first.release}, but {name} is from {kind.release}, "
+                "which numbers its classes differently. Use one release."
+            )
+    releases, synthetic = (kind.release for kind in kinds.values()), (kind.synthetic for kind in kinds.values())
+    return RecordKind(first.level, max(releases), any(synthetic))

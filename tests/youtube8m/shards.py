@@ -1,0 +1,79 @@
+"""Small shards for the tests."""
+
+import numpy as np
+
+from batchwell.datamodules import YouTube8MDataModule
+from batchwell.datamodules.youtube8m.records import Video, serialize_video
+from batchwell.datamodules.youtube8m.tfrecord import frame_record
+from tests import helpers
+from tests.helpers import ready
+
+GOLDEN = helpers.GOLDEN / "youtube8m"
+
+
+def made_up_videos(count, *, prefix="v", level="frame", seed=0):
+    rng = np.random.default_rng(seed)
+    videos = []
+    for number in range(count):
+        if level == "frame":
+            values = rng.integers(0, 256, (1 + number % 4, 1152), np.uint8)
+        else:
+            values = rng.uniform(-2, 2, 1152).astype(np.float32)
+        videos.append(Video(f"{prefix}{number}", [number % 5, 7], values[..., :1024], values[..., 1024:]))
+    return videos
+
+
+def write_shard(path, videos):
+    """Writes videos or ready payloads, and returns each record's offset."""
+    records = [frame_record(video if isinstance(video, bytes) else serialize_video(video)) for video in videos]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"".join(records))
+    return np.cumsum([0, *map(len, records)]).tolist()
+
+
+def paddle_entry(video, **changes):
+    fields = {"video": video.id.encode(), "feature": video.rgb, "audio": video.audio, "label": list(video.labels)}
+    return fields | {"nframes": np.int32(len(video.rgb))} | changes
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x40
+    path.write_bytes(data)
+
+
+def mutated(data, rng, places):
+    """The data cut, with bytes altered, or with a stretch removed."""
+    data, start, how = bytearray(data), int(rng.choice(places)), rng.integers(3)
+    if how == 0:
+        del data[start:]
+    elif how == 1:
+        data[start : start + 3] = rng.bytes(3)
+    else:
+        del data[start : start + int(rng.integers(1, 50))]
+    return bytes(data)
+
+
+def opened(data_dir, stage="fit", **options):
+    return ready(YouTube8MDataModule(data_dir, **{"val_files": None, **options}), stage)
+
+
+def contents(dataset):
+    """Every example in a form that `==` compares."""
+    return [
+        (
+            example["id"],
+            example["labels"].tolist(),
+            example["rgb"].numpy().tobytes(),
+            example["audio"].numpy().tobytes(),
+        )
+        for example in dataset
+    ]
+
+
+def expected_contents(videos):
+    return [(video.id, list(video.labels), video.rgb.tobytes(), video.audio.tobytes()) for video in videos]
+
+
+def served_ids(loader):
+    return [name for batch in loader for name in batch["id"]]
