@@ -255,3 +255,10 @@ def get_field(batch: Batch, name: str) -> Any:
 def num_examples(field: Any) -> int:
     """The batch size, as one field has it."""
     return field.batch_size if isinstance(field, Ragged | Sparse) else len(field)
+
+
+def select_examples(field: Any, rows: Tensor | slice) -> Any:
+    """Some examples of a field of any kind."""
+    if isinstance(field, Ragged | Sparse):
+        return field.select(rows)
+    return field[rows] if isinstance(field, Tensor) or isinstance(rows, slice) else [field[i] for i in rows.tolist()]

@@ -12,6 +12,7 @@ from torch import Tensor
 from batchwell.buffers import recycled_empty
 
 Integers: TypeAlias = Tensor | NDArray[Any] | Sequence[int]
+Array: TypeAlias = NDArray[np.int64]
 Offsets: TypeAlias = tuple[Tensor, ...]
 
 _BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
@@ -28,7 +29,7 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
-def array_offsets(lengths: NDArray[Any] | Sequence[int]) -> NDArray[np.int64]:
+def array_offsets(lengths: NDArray[Any] | Sequence[int]) -> Array:
     """The same in NumPy, for readers."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
@@ -91,17 +92,29 @@ def nest(items: list[Any], offsets: Offsets) -> list[Any]:
     return items
 
 
-def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
-    """The rows and the new offsets of the chosen examples."""
-    rows = torch.arange(len(offsets[0]) - 1, device=offsets[0].device)
-    rows = rows[indices if isinstance(indices, slice | Tensor) else np.asarray(indices).tolist()].reshape(-1)
-    selected = []
+def ranges_end_to_end(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """Every position from each start up to its stop, and the offsets of the ranges among those positions."""
+    lengths = stops - starts
+    offsets = array_offsets(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets
+
+
+def gather_rows(offsets: Sequence[Array], examples: Array) -> tuple[Array, Offsets]:
+    """The innermost rows of some examples, and the offsets of a batch of them."""
+    rows, gathered = examples, []
     for level in offsets:
-        starts = level[rows]
-        selected.append(offsets_of(level[rows + 1] - starts))
-        owners, steps = locate_rows(selected[-1], int(selected[-1][-1]))
-        rows = starts[owners] + steps
-    return rows, tuple(selected)
+        rows, level = ranges_end_to_end(level[rows], level[rows + 1])
+        gathered.append(torch.from_numpy(level))
+    return rows, tuple(gathered)
+
+
+def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
+    """The same for offsets on any device, and examples chosen by position, slice or boolean mask."""
+    device = offsets[0].device
+    examples = torch.arange(len(offsets[0]) - 1, device=device)
+    examples = examples[indices if isinstance(indices, slice | Tensor) else np.asarray(indices).tolist()].reshape(-1)
+    rows, selected = gather_rows([level.numpy(force=True) for level in offsets], examples.numpy(force=True))
+    return move(torch.from_numpy(rows), device), tuple(move(level, device) for level in selected)
 
 
 def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:

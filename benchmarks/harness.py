@@ -134,7 +134,11 @@ def _check_values(name: str, found: Mapping[str, Any], expected: Mapping[str, An
 @contextmanager
 def _start(side: Side, arguments: Mapping[str, Any]) -> Iterator[Callable[[Any], Any]]:
     near, far = Pipe()
-    command = [side.python, "-c", f"from benchmarks.harness import _serve; _serve({far.fileno()})"]
+    command = [
+        side.python,
+        "-c",
+        f"from benchmarks.harness import _configure_datasets; _configure_datasets({far.fileno()})",
+    ]
     # Leaving the block closes our end first, which tells the side to exit.
     with subprocess.Popen(command, cwd=ROOT, pass_fds=[far.fileno()], stdout=sys.__stderr__), near:
         far.close()
@@ -150,7 +154,7 @@ def _start(side: Side, arguments: Mapping[str, Any]) -> Iterator[Callable[[Any],
         yield ask
 
 
-def _serve(handle: int) -> None:
+def _configure_datasets(handle: int) -> None:
     connection = Connection(handle)
     setup, arguments = connection.recv()
     module, _, function = setup.partition(":")

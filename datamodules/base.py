@@ -20,11 +20,11 @@ from batchwell.datamodules.loading.fields import describe_fields
 from batchwell.datamodules.loading.loader import NO_OVERFIT_BATCHES, Loader
 from batchwell.datamodules.loading.pipeline import Pipeline, Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget
-from batchwell.datamodules.loading.sampler import PlanSampler, Session, evaluation_examples, training_examples
+from batchwell.datamodules.loading.sampler import PlanSampler, SharedState, evaluation_examples, training_examples
 from batchwell.datamodules.options import Split, count_or_share, transform_list
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
-from batchwell.transforms.compose import Transform
+from batchwell.transforms.compose import Transform, step_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,7 +68,7 @@ class BaseDataModule(LightningDataModule, ABC):
         device_transforms: list[Transform] | None = None,
         cache_dir: str | Path | None = None,
     ) -> None:
-        self._session = Session()
+        self._shared = SharedState()
         super().__init__()
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size)
@@ -133,14 +133,14 @@ class BaseDataModule(LightningDataModule, ABC):
 
     @property
     def trainer(self) -> Trainer | None:
-        return self._session.trainer
+        return self._shared.trainer
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        self._session.trainer = trainer
+        self._shared.trainer = trainer
 
     def prepare_data(self) -> None:
-        trainer = self._session.running_trainer
+        trainer = self._shared.running_trainer
         missing = self._for_each_split(trainer.state.fn if trainer else None, self.prepare_split)
         if len(missing) == len(_SPLITS):
             raise missing[0]
@@ -158,7 +158,7 @@ class BaseDataModule(LightningDataModule, ABC):
             raise missing[0]
         if stage is not None:
             self.dataset(_SPLITS_OF_STAGE[stage][0])
-        if trainer := self._session.running_trainer:
+        if trainer := self._shared.running_trainer:
             if trainer.overfit_batches:  # type: ignore[attr-defined]
                 raise ValueError(NO_OVERFIT_BATCHES)
             if stage == "fit" and "val" not in self.datasets:
@@ -213,7 +213,7 @@ class BaseDataModule(LightningDataModule, ABC):
                 protocol["train_subset"] = self.train_subset
             for option in ("transforms", "train_transforms", "device_transforms"):
                 if steps := getattr(self, option):
-                    protocol[option] = [getattr(step, "__name__", type(step).__name__) for step in steps]
+                    protocol[option] = [step_name(step) for step in steps]
             self._spec = {"fields": self._fields(), "splits": self.split_sizes, **described, "protocol": protocol}
         return self._spec
 
@@ -236,7 +236,7 @@ class BaseDataModule(LightningDataModule, ABC):
         sampler = PlanSampler(
             self._examples(split),
             self.batching(split, batch_size),
-            self._session,
+            self._shared,
             split=split,
             seed=self._training_seed(),
             drop_last=self.drop_last,
@@ -253,7 +253,7 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Names the epoch of the next pass over the training data, in a loop of your own."""
-        self._session.next_epoch = whole_number("epoch", epoch, 0)
+        self._shared.next_epoch = whole_number("epoch", epoch, 0)
 
     def plot(self, batch: Batch) -> "Figure":
         """A picture of a batch. It needs the `plot` extra."""
@@ -270,7 +270,7 @@ class BaseDataModule(LightningDataModule, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "spec" in state_dict:
             self.use_saved_spec(state_dict["spec"])
-        if (trainer := self._session.running_trainer) and trainer.state.fn == "fit" and "loader" in state_dict:
+        if (trainer := self._shared.running_trainer) and trainer.state.fn == "fit" and "loader" in state_dict:
             loader = self.loader("train")
             resume.repair_checkpoint(trainer, state_dict["loader"], loader.state_dict(), len(loader))
 

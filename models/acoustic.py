@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from batchwell.arguments import one_of, whole_number
-from batchwell.batch import Batch, Ragged
+from batchwell.batch import Batch, Ragged, num_examples
+from batchwell.frames import without_padding
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
@@ -97,7 +98,7 @@ class AcousticModel(ReferenceModel):
     def forward(self, batch: Batch) -> Ragged:
         """The logits of each real frame, `[N, classes]`."""
         self.require_spec()
-        encoded: Ragged = self.encoder(ragged_field(batch, "features"))
+        encoded: Ragged = self.encoder(without_padding(batch, "features"))
         return encoded.map(self.output)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -116,15 +117,15 @@ class AcousticModel(ReferenceModel):
 
     def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
         """Adds a batch to the scores of `val` or `test`."""
-        references = [labels.tolist() for labels in ragged_field(batch, "phonemes").to("cpu").to_list()]
+        references = [labels.tolist() for labels in without_padding(batch, "phonemes").to("cpu").to_list()]
         self.error_rate.update(self.decode(logits), references)
         self.mean_loss.update(self.losses(logits, batch))
         self.log(f"{stage}/per", self.error_rate, prog_bar=True, batch_size=logits.batch_size)
         self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
 
     def training_step(self, batch: Batch) -> Tensor:
-        loss, features = self.loss(batch), batch["features"]
-        self.log_training_loss(loss, features.batch_size if isinstance(features, Ragged) else len(features))
+        loss = self.loss(batch)
+        self.log_training_loss(loss, num_examples(batch["features"]))
         return loss
 
     def validation_step(self, batch: Batch) -> None:
@@ -148,11 +149,3 @@ class AcousticModel(ReferenceModel):
             optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / max(epochs, 1))) / 2
         )
         return [optimizer], [cosine]
-
-
-def ragged_field(batch: Batch, name: str) -> Ragged:
-    """A field without its padding."""
-    field = batch[name]
-    if isinstance(field, Ragged):
-        return field
-    return Ragged.from_padded(field, batch["features_lengths" if name == "frame_labels" else f"{name}_lengths"])

@@ -7,7 +7,8 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.batch import Batch, Ragged
-from batchwell.models.acoustic import AcousticModel, ragged_field
+from batchwell.frames import without_padding
+from batchwell.models.acoustic import AcousticModel
 from batchwell.models.base import Spec
 
 
@@ -54,6 +55,6 @@ class FrameClassifier(AcousticModel):
 
 
 def _labelled_frames(logits: Ragged, batch: Batch) -> tuple[Tensor, Tensor]:
-    labels = ragged_field(batch, "frame_labels").values
+    labels = without_padding(batch, "frame_labels", like="features").values
     labelled = (labels >= 0).nonzero().flatten()
     return logits.values[labelled], labels[labelled]

@@ -10,6 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
+from batchwell.frames import without_padding
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.convolution import SequenceConv
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
@@ -132,9 +133,7 @@ class SequenceClassifier(ReferenceModel):
         return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"])
 
     def _embed(self, batch: Batch) -> Ragged:
-        items = batch[self.input_slot]
-        if isinstance(items, Tensor):
-            items = Ragged.from_padded(items, batch[f"{self.input_slot}_mask"])
+        items = without_padding(batch, self.input_slot)
         embedded: Ragged = (
             items.map(self.embedding) if isinstance(self.embedding, nn.Embedding) else self.embedding(items)
         )

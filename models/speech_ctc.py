@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
-from batchwell.models.acoustic import AcousticModel, ragged_field
+from batchwell.frames import without_padding
+from batchwell.models.acoustic import AcousticModel
 
 
 class SpeechCTC(AcousticModel):
@@ -20,7 +21,7 @@ class SpeechCTC(AcousticModel):
     num_blanks = 1
 
     def losses(self, logits: Ragged, batch: Batch) -> Tensor:
-        blank, labels = len(self.phones), ragged_field(batch, "phonemes")
+        blank, labels = len(self.phones), without_padding(batch, "phonemes")
         targets, real = labels.to_padded()
         # A blank must part equal neighbours, so they need a frame more.
         needed = labels.lengths + ((targets[:, 1:] == targets[:, :-1]) & real[:, 1:]).sum(1)
@@ -39,4 +40,4 @@ class SpeechCTC(AcousticModel):
         losses = torch.nn.functional.ctc_loss(
             log_probabilities, labels.values, num_frames, num_labels, blank, reduction="none", zero_infinity=True
         )
-        return losses / labels.lengths.clamp(min=1)
+        return torch.div(losses, labels.lengths.clamp(min=1))

@@ -16,16 +16,15 @@ from batchwell.batch import Batch, Ragged
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.youtube8m import YouTube8MMetrics, best_classes
 from batchwell.models.video_networks import (
-    Features,
+    MODALITIES,
     attention_cluster_network,
     attention_lstm_network,
     mean_network,
     nextvlad_network,
 )
+from batchwell.quantization import BIAS, MINIMUM, SCALE
 
 Encoder = Literal["lstm", "attention_cluster", "nextvlad", "logistic", "moe"]
-
-_HALF_STEP = 4 / 512  # what dequantizing adds to put a value in the middle of its bin
 
 
 class VideoClassifier(ReferenceModel):
@@ -88,7 +87,7 @@ class VideoClassifier(ReferenceModel):
         eigen_file = None if eigen_file is None else str(eigen_file)  # a Path would make the checkpoint unloadable
         self.save_hyperparameters(ignore="spec")
         self._check_options()
-        self._lacks_eigenvalues = False
+        self._eigenvalues_missing = False
         self.use_spec(spec)
 
     def needs(self, spec: Spec) -> dict[str, Any]:
@@ -113,8 +112,8 @@ class VideoClassifier(ReferenceModel):
         if options["eigen_file"]:
             # Lightning builds a model before it loads a checkpoint, so a missing file is an error only at first use.
             file = Path(options["eigen_file"]).expanduser()
-            self._lacks_eigenvalues = not file.exists()
-            scale = torch.ones(widths[0]) if self._lacks_eigenvalues else _unwhitening_scale(file, widths[0])
+            self._eigenvalues_missing = not file.exists()
+            scale = torch.ones(widths[0]) if self._eigenvalues_missing else _unwhitening_scale(file, widths[0])
             self.register_buffer("rgb_scale", scale)
 
     @property
@@ -124,11 +123,12 @@ class VideoClassifier(ReferenceModel):
     def forward(self, batch: Batch) -> Tensor:
         """The logits, `[B, num_classes]`."""
         self.require_spec()
-        if self._lacks_eigenvalues:
+        if self._eigenvalues_missing:
             raise FileNotFoundError(
                 f"There is no eigen_file {self.hparams['eigen_file']}. Correct it, or leave it out."
             )
-        logits: Tensor = self.network(self._features(batch, "rgb"), self._features(batch, "audio"))
+        lengths = {f"{name}_lengths": batch.get(f"{name}_lengths") for name in MODALITIES}
+        logits: Tensor = self.network({name: self._features(batch, name) for name in MODALITIES} | lengths)
         return logits
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -177,20 +177,18 @@ class VideoClassifier(ReferenceModel):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._lacks_eigenvalues = False
+        self._eigenvalues_missing = False
 
-    def _features(self, batch: Batch, name: str) -> Features:
+    def _features(self, batch: Batch, name: str) -> Tensor | Ragged:
         def prepare(values: Tensor) -> Tensor:
             if values.dtype == torch.uint8:
-                values = values.float().mul_(4 / 255).add_(_HALF_STEP - 2)
+                values = values.float().mul_(SCALE).add_(BIAS)
             if name == "rgb" and self.hparams["eigen_file"]:
-                values = (values - _HALF_STEP) * self.rgb_scale
+                values = (values - (BIAS - MINIMUM)) * self.rgb_scale
             return values.to(self.dtype)
 
         field = batch[name]
-        return Features(
-            field.map(prepare) if isinstance(field, Ragged) else prepare(field), batch.get(f"{name}_lengths")
-        )
+        return field.map(prepare) if isinstance(field, Ragged) else prepare(field)
 
     def _probabilities(self, batch: Batch) -> Tensor:
         probabilities: Tensor = self(batch).float().sigmoid()  # in half precision, most would tie

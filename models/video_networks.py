@@ -1,45 +1,18 @@
-"""The published YouTube-8M networks. Each maps rgb and audio features to one logit a class."""
+"""The published YouTube-8M networks. Each maps a batch's rgb and audio features to one logit per class."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from batchwell.batch import Ragged
+from batchwell.batch import Batch, Ragged
+from batchwell.frames import Frames
 from batchwell.models.layers.pooling import sequence_pool
 from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
-from batchwell.offsets import length_mask, offsets_of
 
-
-class Features(NamedTuple):
-    """One modality as the batch has it: ragged frames, padded frames with their lengths, or one vector a video."""
-
-    values: Tensor | Ragged
-    lengths: Tensor | None = None
-
-    def ragged(self) -> Ragged:
-        if isinstance(self.values, Ragged):
-            return self.values
-        frames, mask = self.padded()
-        return Ragged(frames[mask], (offsets_of(mask.sum(1)),))
-
-    def padded(self) -> tuple[Tensor, Tensor]:
-        if isinstance(self.values, Ragged):
-            return self.values.to_padded()
-        if self.lengths is None:
-            return self.values, self.values.new_ones(self.values.shape[:2], dtype=torch.bool)
-        return self.values, length_mask(self.lengths, self.values.shape[1])
-
-    def mean(self) -> Tensor:
-        if isinstance(self.values, Ragged):
-            pooled: Tensor = sequence_pool(self.values, "average")
-            return pooled
-        if self.values.ndim == 2:
-            return self.values
-        frames, mask = self.padded()
-        return ((mask / mask.sum(1, keepdim=True)).to(frames.dtype)[:, None] @ frames).squeeze(1)
+MODALITIES = ("rgb", "audio")
 
 
 class FrameNetwork(nn.Module):
@@ -51,10 +24,10 @@ class FrameNetwork(nn.Module):
         self.hidden = hidden
         self.classifier = classifier
 
-    def forward(self, rgb: Features, audio: Features) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         pooled = [
-            pool(features.ragged()) if isinstance(pool, AttentionLSTM) else pool(*features.padded())
-            for pool, features in zip(self.pools, (rgb, audio), strict=True)
+            pool(frames.ragged()) if isinstance(pool, AttentionLSTM) else pool(frames.padded(None), frames.mask())
+            for pool, frames in zip(self.pools, (Frames(batch, name) for name in MODALITIES), strict=True)
         ]
         logits: Tensor = self.classifier(self.hidden(torch.cat(pooled, dim=1)))
         return logits
@@ -67,8 +40,9 @@ class MeanNetwork(nn.Module):
         super().__init__()
         self.classifier = classifier
 
-    def forward(self, rgb: Features, audio: Features) -> Tensor:
-        logits: Tensor = self.classifier(functional.normalize(torch.cat([rgb.mean(), audio.mean()], dim=1)))
+    def forward(self, batch: Batch) -> Tensor:
+        means = torch.cat([_mean(batch, name) for name in MODALITIES], dim=1)
+        logits: Tensor = self.classifier(functional.normalize(means))
         return logits
 
 
@@ -156,6 +130,16 @@ def mean_network(widths: Sequence[int], num_classes: int, *, num_experts: int | 
     return MeanNetwork(
         MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes)
     )
+
+
+def _mean(batch: Batch, name: str) -> Any:
+    field = batch[name]
+    if isinstance(field, Ragged):
+        return sequence_pool(field, "average")
+    if field.ndim == 2:  # video-level
+        return field
+    mask = Frames(batch, name).mask()
+    return ((mask / mask.sum(1, keepdim=True)).to(field.dtype)[:, None] @ field).squeeze(1)
 
 
 def _two_layers(width: int, sizes: Sequence[int], first_activation: nn.Module) -> nn.Module:

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged, get_field
+from batchwell.frames import Frames
 from batchwell.transforms.compose import BatchTransform
-from batchwell.transforms.frames import Frames
 from batchwell.transforms.pad import IGNORED_LABEL
 
 

@@ -45,7 +45,7 @@ def _texts(column: Sequence[Any]) -> list[str]:
     if set(map(type, column)) != {str}:
         for value in column:
             if not isinstance(value, str | Integral):
-                raise _misfit("a string", value)
+                raise _wrong_value("a string", value)
     return list(map(str, column))
 
 
@@ -73,7 +73,7 @@ def _indices(items: Items, slot: Slot) -> Tensor:
         if numbers.dtype.kind == "f":
             valid &= numbers == np.floor(numbers)
         if not valid.all():
-            raise _misfit(expected, numbers[valid.argmin()])
+            raise _wrong_value(expected, numbers[valid.argmin()])
     return torch.from_numpy(numbers.astype(np.int64, copy=False))
 
 
@@ -116,7 +116,7 @@ def _as_sequence(part: Any, slot: Slot, expected: str, matrices: bool, rows: boo
         return np.asarray(part) if part.dtype != object else list(part)
     if isinstance(part, Sequence) and not isinstance(part, str | bytes):
         return list(part)
-    raise _misfit(expected, part)
+    raise _wrong_value(expected, part)
 
 
 def _numbers(items: Items, shape: tuple[int, ...], expected: str) -> NDArray[Any]:
@@ -128,7 +128,7 @@ def _numbers(items: Items, shape: tuple[int, ...], expected: str) -> NDArray[Any
     numbers = _as_array(items)
     if numbers is None or numbers.shape[1:] != shape:
         misfits = (item for item in items if (array := _as_array(item)) is None or array.shape != shape)
-        raise _misfit(expected, next(misfits, items))
+        raise _wrong_value(expected, next(misfits, items))
     return numbers
 
 
@@ -159,7 +159,7 @@ def _float32(numbers: NDArray[Any]) -> Tensor:
         with np.errstate(over="raise"):
             return torch.from_numpy(numbers.astype(np.float32, order="C", copy=False))
     except FloatingPointError:
-        raise _misfit("a number that fits float32", max(numbers[np.isfinite(numbers)], key=abs)) from None
+        raise _wrong_value("a number that fits float32", max(numbers[np.isfinite(numbers)], key=abs)) from None
 
 
 def _from_tensor(value: Any) -> Any:
@@ -182,12 +182,12 @@ def _scipy_rows(matrix: Any, slot: Slot, *, single: bool) -> Items:
     if slot.kind == "dense":
         return np.asarray(matrix.toarray())
     if slot.kind == "sparse_binary" and (matrix.data != 1).any():
-        raise _misfit("only ones in a sparse_binary row", matrix.data[matrix.data != 1][0])
+        raise _wrong_value("only ones in a sparse_binary row", matrix.data[matrix.data != 1][0])
     entries = matrix.indices if slot.kind == "sparse_binary" else np.column_stack([matrix.indices, matrix.data])
     return [entries[start:stop] for start, stop in pairwise(matrix.indptr)]
 
 
-def _misfit(expected: str, value: Any) -> ValueError:
+def _wrong_value(expected: str, value: Any) -> ValueError:
     array = _as_array(value)
     shape = f" of shape {list(array.shape)}" if array is not None and array.ndim else ""
     shown = value.tolist() if isinstance(value, np.ndarray | np.generic) else value

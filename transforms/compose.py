@@ -72,8 +72,12 @@ class Compose(RandomTransform):
 def require_batch(result: object, transform: object) -> None:
     """Raises unless what `transform` returned can go on to another step."""
     if not isinstance(result, dict):
-        name = getattr(transform, "__name__", type(transform).__name__)
         raise TypeError(
-            f"The transform {name} returned the type {type(result).__name__}, but a batch is a dict. "
+            f"The transform {step_name(transform)} returned the type {type(result).__name__}, but a batch is a dict. "
             "Only the last of device_transforms may return something else."
         )
+
+
+def step_name(transform: object) -> str:
+    """The name of a function, or of an instance's class."""
+    return getattr(transform, "__name__", type(transform).__name__)

@@ -12,6 +12,7 @@ from torch import Tensor
 from batchwell.batch import Batch, Ragged, get_field
 from batchwell.buffers import recycled_empty
 from batchwell.offsets import length_mask
+from batchwell.quantization import MAXIMUM, MINIMUM, scale_and_bias
 from batchwell.transforms.compose import BatchTransform
 
 _CACHED_ELEMENTS = 1 << 18  # so few floats are still in the processor's cache when they are scaled
@@ -36,15 +37,14 @@ class Dequantize(BatchTransform):
         self,
         fields: str | Sequence[str] = ("rgb", "audio"),
         *,
-        minimum: float = -2.0,
-        maximum: float = 2.0,
+        minimum: float = MINIMUM,
+        maximum: float = MAXIMUM,
         pad: bool = False,
     ) -> None:
         if not minimum < maximum:
             raise ValueError(f"Dequantize needs minimum < maximum, got {minimum} and {maximum}.")
         self.fields = [fields] if isinstance(fields, str) else list(fields)
-        self.scale = (maximum - minimum) / 255
-        self.bias = (maximum - minimum) / 512 + minimum
+        self.scale, self.bias = scale_and_bias(minimum, maximum)
         self.pad = pad
 
     def __call__(self, batch: Batch) -> Batch:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, get_field
+from batchwell.frames import constant
 from batchwell.transforms.compose import BatchTransform
-from batchwell.transforms.frames import constant
 
 INT16_SCALE = 32768.0
 PREEMPHASIS = 0.97

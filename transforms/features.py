@@ -8,8 +8,8 @@ import torch
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged
+from batchwell.frames import Frames, constant
 from batchwell.transforms.compose import BatchTransform
-from batchwell.transforms.frames import Frames, constant
 
 FRAMEWISE_FIELDS = ("frame_labels", "alignment")
 

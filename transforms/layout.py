@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse, get_field, num_examples
+from batchwell.batch import Batch, Ragged, Sparse, get_field, num_examples, select_examples
+from batchwell.frames import Frames
 from batchwell.transforms.compose import BatchTransform
-from batchwell.transforms.frames import Frames
 
 
 class SortByLength(BatchTransform):
@@ -29,7 +29,7 @@ class SortByLength(BatchTransform):
         for name, value in batch.items():
             if num_examples(value) != len(order):
                 raise ValueError(f"SortByLength needs {len(order)} examples in {name!r}, got {num_examples(value)}.")
-        return {name: _select(value, order) for name, value in batch.items()}
+        return {name: select_examples(value, order) for name, value in batch.items()}
 
 
 class Reshape(BatchTransform):
@@ -105,12 +105,6 @@ class InputsAndTargets(BatchTransform):
         counted = [value for name, value in batch.items() if name == "index" or name.endswith("_lengths")]
         sized = [*counted, *inputs][0]
         return inputs, torch.zeros(num_examples(sized), device=getattr(sized, "device", None))
-
-
-def _select(value: Any, order: Tensor) -> Any:
-    if isinstance(value, Ragged | Sparse):
-        return value.select(order)
-    return value[order] if isinstance(value, Tensor) else [value[row] for row in order.tolist()]
 
 
 def _examples(value: Any) -> list[Tensor]:

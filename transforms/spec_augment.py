@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch
+from batchwell.frames import Frames
 from batchwell.offsets import move
 from batchwell.transforms.compose import RandomTransform
-from batchwell.transforms.frames import Frames
 from batchwell.transforms.noise import Noise
 
 

@@ -40,7 +40,7 @@ def main(command: str, args: Sequence[str]) -> None:
     cli = InspectCLI(command, configs, flags)
     datamodule = cli.prepared_datamodule()
     split = next(iter(datamodule.datasets))
-    default_picture = RunFolder.meant_by("fit", configs, flags).path / "pictures" / "batch.png"
+    default_picture = RunFolder.from_arguments("fit", configs, flags).path / "pictures" / "batch.png"
     report = {
         "protocol": datamodule.spec["protocol"],
         "splits": {name: _describe_split(datamodule, name) for name in datamodule.datasets},

@@ -17,6 +17,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from batchwell.cli import COMMANDS
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.formats.text import open_file
 
 _HINT = (
     "A command takes --config NAME_OR_PATH, then --data.OPTION, --model.OPTION or --trainer.OPTION. In a config, "
@@ -73,7 +74,7 @@ class BatchwellCLI(LightningCLI):
         try:
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
-            raise ValueError(f"{_gist(str(error))}\n{_HINT}") from error
+            raise ValueError(f"{_shorten_parser_error(str(error))}\n{_HINT}") from error
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -116,10 +117,8 @@ def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
 def read_config(path: Path) -> dict[str, Any]:
     """A config's contents, as plain values."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
             contents = yaml.safe_load(file)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(contents, dict):
@@ -130,7 +129,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _gist(message: str) -> str:
+def _shorten_parser_error(message: str) -> str:
     """The option and the reasons, out of jsonargparse's account of every type that it tried."""
     keys = re.findall(r'Parser key "([^"]+)"', message)
     if not keys:

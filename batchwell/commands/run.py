@@ -32,7 +32,7 @@ _FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only")
 def main(command: str, args: Sequence[str]) -> None:
     """Runs one of the Trainer's four jobs in a run folder."""
     configs, flags = split_configs(args)
-    folder = RunFolder.meant_by(command, configs, flags)
+    folder = RunFolder.from_arguments(command, configs, flags)
     try:
         RunCLI(command, configs if command == "fit" else folder.evaluation_configs(configs), flags, folder).run()
     except MisconfigurationException as error:

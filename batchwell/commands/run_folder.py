@@ -22,7 +22,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
 
     @classmethod
-    def meant_by(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
+    def from_arguments(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
         """The folder that a flag names, else the run of the checkpoint or config, else one named after the config."""
         parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
         parser.add_argument("--trainer.default_root_dir", dest="folder")

@@ -57,7 +57,7 @@ def write_timit(
         if not low <= value <= high:
             raise ValueError(f"{name} must be from {low} to {high}, got {value}.")
     root = Path(folder).expanduser()
-    _claim(root)
+    _clear_synthetic_corpus(root)
     invented = (f"{'fm'[n % 2]}{''.join(letters)}9" for n, letters in enumerate(product(ascii_lowercase, repeat=3)))
     speakers = [("TRAIN", name) for name in [*_FIRST_TRAIN_SPEAKERS, *invented][:train_speakers]]
     speakers += [("TEST", name) for name in DEV_SPEAKERS[:val_speakers] + CORE_TEST_SPEAKERS[:test_speakers]]
@@ -74,7 +74,7 @@ def write_timit(
     return root
 
 
-def _claim(root: Path) -> None:
+def _clear_synthetic_corpus(root: Path) -> None:
     root.mkdir(parents=True, exist_ok=True)
     parts = [path for path in root.iterdir() if path.name.upper() in ("TRAIN", "TEST")]
     if parts and not (root / SYNTHETIC_MARKER).exists():

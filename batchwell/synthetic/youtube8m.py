@@ -12,6 +12,7 @@ from batchwell.arguments import one_of
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from batchwell.files import write_whole
+from batchwell.quantization import BIAS, SCALE
 
 TOPICS = (
     *("Lighthouse", "Accordion", "Kite", "Glacier", "Tram", "Pottery", "Heron", "Fencing"),
@@ -20,8 +21,6 @@ TOPICS = (
 """The made-up names of classes 0 to 15, the only ones that occur."""
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
-_STEP = 4 / 255
-_LOWEST = 4 / 512 - 2
 
 
 def write_youtube8m(
@@ -69,7 +68,7 @@ def write_youtube8m(
             with write_whole(root / f"{split}{shard:04d}.tfrecord") as partial, partial.open("wb") as file:
                 for number in range(start, min(start + videos_per_shard, size)):
                     labels, frames = _scenes(rng, patterns, int(rng.integers(min_frames, max_frames + 1)))
-                    values = frames if level == "frame" else frames.mean(0) * _STEP + _LOWEST
+                    values = frames if level == "frame" else frames.mean(0) * SCALE + BIAS
                     rgb, audio = values[..., :RGB_WIDTH], values[..., RGB_WIDTH:]
                     video = Video(_video_id(first_number + number), [] if split == "test" else labels, rgb, audio)
                     file.write(frame_record(serialize_video(video, synthetic=True)))

@@ -19,7 +19,7 @@ def read_amat(path: Path) -> tuple[NDArray[np.bool_], str]:
     digits, hasher = bytearray(), hashlib.sha256()
     for number, line in read_lines(path):
         if line[1::2] != _SPACES or line[::2].strip("01") or len(line) != 2 * NUM_PIXELS - 1:
-            line = _respell(line, f"{path}, line {number}")
+            line = _normalize_line(line, f"{path}, line {number}")
         encoded = line.encode()
         hasher.update(encoded + b"\n")
         digits += encoded[::2]
@@ -30,7 +30,7 @@ def read_amat(path: Path) -> tuple[NDArray[np.bool_], str]:
     return (np.frombuffer(digits, np.uint8) == ord("1")).reshape(-1, 28, 28), hasher.hexdigest()
 
 
-def _respell(line: str, place: str) -> str:
+def _normalize_line(line: str, place: str) -> str:
     """Accepts any blanks between values, and any spelling of 0 and 1, such as that of `numpy.savetxt`."""
     words = line.split(maxsplit=NUM_PIXELS)
     if len(words) != NUM_PIXELS:

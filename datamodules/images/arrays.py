@@ -72,11 +72,11 @@ class BinarizedArrayDataModule(BaseDataModule):
     def load_split(self, split: Split) -> ImageDataset | None:
         if split == "val" and self.val_size == 0:
             return None
-        columns = self.columns(part_of(split))
+        columns = self.columns(published_part(split))
         if columns is None:
             return None
         whole = ImageDataset(columns)
-        if part_of(split) == "test":
+        if published_part(split) == "test":
             return whole
         if self.val_size >= len(whole):
             raise ValueError(f"val_size={self.val_size} leaves none of the {len(whole)} images to train on. Lower it.")
@@ -124,7 +124,7 @@ class BinarizedArrayDataModule(BaseDataModule):
         return self.train_mean.double().logit(eps=0.001).float()
 
 
-def part_of(split: Split) -> Part:
+def published_part(split: Split) -> Part:
     """Which of a dataset's two published parts a split is taken from."""
     return "train" if split in ("train", "val") else "test"
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from batchwell.batch import Batch
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
-from batchwell.datamodules.storage.cache import MappedArray, digest
+from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.storage.cache import digest
 from batchwell.transforms.images import unit_grey
 
 Columns = Mapping[str, NDArray[Any] | MappedArray]

@@ -1,12 +1,13 @@
 """MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0), binarized afresh in every epoch."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part, part_of
+from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part, published_part
 from batchwell.datamodules.images.dataset import Columns
 from batchwell.datamodules.images.idx import read_idx
 from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
@@ -22,18 +23,13 @@ _HOSTS = (
 )
 
 
-def _parse_images(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
-    images, digest = read_idx(path, 3)
-    return {"image": images}, digest
-
-
-def _parse_labels(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
-    labels, digest = read_idx(path, 1)
-    return {"label": labels.astype(np.int64)}, digest
+def _parse(path: Path, field: str) -> tuple[dict[str, NDArray[Any]], str]:
+    values, digest = read_idx(path, 3 if field == "image" else 1)
+    return {field: values if field == "image" else values.astype(np.int64)}, digest
 
 
 def _file(name: str, sha256: str) -> PublishedFile:
-    parse = _parse_images if "images" in name else _parse_labels
+    parse = partial(_parse, field="image" if "images" in name else "label")
     return PublishedFile(name, sha256, parse, [Mirror(f"{host}/{name}") for host in _HOSTS])
 
 
@@ -80,12 +76,10 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
         self._files = PublishedFiles(files, self.data_dir, folders, self.cache_dir, download, mirrors)
 
     def prepare_split(self, split: Split) -> None:
-        self._files.prepare(*FILES[part_of(split)])
+        self._files.prepare(*FILES[published_part(split)])
 
     def columns(self, part: Part) -> Columns:
-        images, labels = FILES[part]
-        return {**self._files.open(images), **self._files.open(labels)}
+        return self._files.open(*FILES[part])
 
     def departures(self) -> list[str]:
-        parts = dict.fromkeys(map(part_of, self.datasets))
-        return self._files.departures(*(file for part in parts for file in FILES[part]))
+        return self._files.departures()

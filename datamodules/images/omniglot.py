@@ -66,8 +66,5 @@ class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
         return {field: arrays[f"{part}_{field}"] for field in ("image", "alphabet", "character")}
 
     def departures(self) -> list[str]:
-        is_published = self.shuffle_seed == _PUBLISHED_SHUFFLE_SEED
-        split = (
-            [] if is_published else [f"shuffle_seed={self.shuffle_seed} gives another split than the published one."]
-        )
-        return self._files.departures(CHARDATA) + split
+        other_split = f"shuffle_seed={self.shuffle_seed} gives another split than the published one."
+        return self._files.departures() + [other_split] * (self.shuffle_seed != _PUBLISHED_SHUFFLE_SEED)

@@ -1,7 +1,7 @@
 """A benchmark's published files: finding or fetching them, telling what they are, and caching them parsed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.datamodules.storage.cache import CacheEntry, MappedArray
+from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.download import Mirror, download
 
 CACHE_VERSION = 1
@@ -51,6 +52,7 @@ class PublishedFiles:
     cache_dir: Path
     download: bool = True
     mirrors: Sequence[str] | None = None
+    _is_genuine: dict[str, bool] = field(default_factory=dict)
 
     def prepare(self, *files: PublishedFile) -> None:
         """Makes sure that the files are on disk and parsed."""
@@ -60,17 +62,19 @@ class PublishedFiles:
         for file in files:
             self._entry(file, files).build(partial(self._parse, file))
 
-    def open(self, file: PublishedFile) -> dict[str, MappedArray]:
-        """The arrays of a prepared file."""
-        return {path.stem: MappedArray(path) for path in sorted(self._entry(file).open().glob("*.npy"))}
+    def open(self, *files: PublishedFile) -> dict[str, MappedArray]:
+        """The arrays of prepared files."""
+        arrays: dict[str, MappedArray] = {}
+        for file in files:
+            folder = self._entry(file).open()
+            self._is_genuine[file.name] = (folder / "digest").read_text() == file.digest
+            arrays |= {path.stem: MappedArray(path) for path in sorted(folder.glob("*.npy"))}
+        return arrays
 
-    def departures(self, *files: PublishedFile) -> list[str]:
-        """A sentence for each of the prepared files that is not the published one."""
-        return [
-            f"{file.name} is not the published file."
-            for file in files
-            if (self._entry(file).open() / "digest").read_text() != file.digest
-        ]
+    def departures(self) -> list[str]:
+        """A sentence for each of the opened files that is not the published one."""
+        altered = [file.name for file in self.files if not self._is_genuine.get(file.name, True)]
+        return [f"{name} is not the published file." for name in altered]
 
     def _find(self, file: PublishedFile) -> Path | None:
         plain = file.name.removesuffix(".gz")

@@ -71,13 +71,8 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
         return ImageDataset(self._files.open(_file_of(split)), sorted_by_class=_file_of(split) is FILES["test"])
 
     def describe(self) -> dict[str, Any]:
-        departures = self._files.departures(
-            *{_file_of(split).name: _file_of(split) for split in self.datasets}.values()
-        )
-        return {
-            **super().describe(),
-            "protocol": {"dataset": self.name, "binarization": "fixed", "departures": departures},
-        }
+        protocol = {"dataset": self.name, "binarization": "fixed", "departures": self._files.departures()}
+        return {**super().describe(), "protocol": protocol}
 
 
 def _file_of(split: Split) -> PublishedFile:

@@ -54,12 +54,5 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
             raise IndexError(f"There is no example {index} in a dataset of {size}.")
-        return {name: _only_example(column) for name, column in self.batch(np.array([index % size])).items()}
-
-
-def _only_example(column: Any) -> Any:
-    if isinstance(column, Ragged):
-        return (
-            column.values if len(column.offsets) == 1 else list(column.values.split(column.offsets[1].diff().tolist()))
-        )
-    return column.to_list()[0] if isinstance(column, Sparse) else column[0]
+        fields = self.batch(np.array([index % size])).items()
+        return {name: (field.to_list() if isinstance(field, Ragged | Sparse) else field)[0] for name, field in fields}

@@ -47,8 +47,8 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator, this runs at the first next(), by when Lightning has settled its counters.
-        driver, trainer = self._driving_trainer(), self.sampler.session.running_trainer
-        requests = self.sampler.requests(*resume.position(driver)) if driver else iter(self.sampler)
+        fitting, trainer = self._fitting_trainer(), self.sampler.shared.running_trainer
+        requests = self.sampler.requests(*resume.position(fitting)) if fitting else iter(self.sampler)
         device = trainer.strategy.root_device if trainer else CPU
         pin = device.type == "cuda" if self.pin is None else self.pin and torch.cuda.is_available()
         for epoch, batch in self._host_batches(requests, device, pin):
@@ -56,7 +56,7 @@ class Loader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """What must stay the same for a resume in mid-epoch. It holds no position."""
-        trainer = self.sampler.session.trainer
+        trainer = self.sampler.shared.trainer
         return {
             **self.sampler.settings,
             "accumulate_grad_batches": trainer.accumulate_grad_batches if trainer else 1,
@@ -64,7 +64,7 @@ class Loader(DataLoader[Any]):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if trainer := self._driving_trainer():
+        if trainer := self._fitting_trainer():
             resume.repair_trainer(trainer, state_dict, self.state_dict(), len(self))
         else:
             warnings.warn(
@@ -73,8 +73,8 @@ class Loader(DataLoader[Any]):
                 stacklevel=2,
             )
 
-    def _driving_trainer(self) -> Trainer | None:
-        trainer = self.sampler.session.running_trainer
+    def _fitting_trainer(self) -> Trainer | None:
+        trainer = self.sampler.shared.running_trainer
         return trainer if trainer and resume.is_fitting_with(trainer, self) else None
 
     def _host_batches(
@@ -92,11 +92,13 @@ class Loader(DataLoader[Any]):
 
         # A user's transform must see the true batch, and on this thread: one that forks the global generator would
         # race with the model.
-        finish_early = not self.pipeline.host or (self.dataset.read_together and not self.pipeline.has_user_steps)
+        transform_while_reading = not self.pipeline.host or (
+            self.dataset.read_together and not self.pipeline.has_user_steps
+        )
 
         def read(request: Request) -> tuple[int, Batch]:
             batch = self.dataset.batch(request.indices)
-            if not finish_early:
+            if not transform_while_reading:
                 return request.epoch, batch
             batch = self.pipeline.on_host(batch, request.epoch)
             if pin and device.type == "cuda":
@@ -109,7 +111,7 @@ class Loader(DataLoader[Any]):
         else:
             batches = read_together(read, requests, self.dataset.read_together)
         for epoch, batch in batches:
-            yield epoch, batch if finish_early else self.pipeline.on_host(batch, epoch)
+            yield epoch, batch if transform_while_reading else self.pipeline.on_host(batch, epoch)
 
     @cached_property
     def _workers(self) -> DataLoader[Any]:
@@ -124,7 +126,7 @@ class Loader(DataLoader[Any]):
             multiprocessing_context=self.multiprocessing_context,
             worker_init_fn=self.worker_init_fn,
             # Without a generator of its own, starting the workers would draw from the global one.
-            generator=torch.Generator().manual_seed(self.sampler.seed + self.sampler.session.next_epoch),
+            generator=torch.Generator().manual_seed(self.sampler.seed + self.sampler.shared.next_epoch),
         )
 
 

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 
 @dataclass
-class Session:
+class SharedState:
     """What a datamodule shares with all the loaders that it makes.
 
     Attributes:
@@ -54,11 +54,11 @@ class PlanSampler(DistributedSampler[Request]):
     shuffle = False
 
     def __init__(
-        self, examples: Indices, batching: Batching, session: Session, *, split: str, seed: int, drop_last: bool
+        self, examples: Indices, batching: Batching, shared: SharedState, *, split: str, seed: int, drop_last: bool
     ) -> None:
         self.examples = examples
         self.batching = batching
-        self.session = session
+        self.shared = shared
         self.split = split
         self.training = split == "train"
         self.seed = seed if self.training else 0
@@ -67,11 +67,11 @@ class PlanSampler(DistributedSampler[Request]):
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self.session.rank_and_world_size()[0]
+        return self.shared.rank_and_world_size()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self.session.rank_and_world_size()[1]
+        return self.shared.rank_and_world_size()[1]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -88,23 +88,23 @@ class PlanSampler(DistributedSampler[Request]):
     def set_epoch(self, epoch: int) -> None:
         """Names the epoch of the next pass. Evaluation has no epochs."""
         if self.training:
-            self.session.next_epoch = int(epoch)
+            self.shared.next_epoch = int(epoch)
 
     def requests(self, epoch: int, first: int = 0, stop: int | None = None) -> Iterator[Request]:
         """This rank's batches of `epoch`, from step `first` up to step `stop`."""
         plan = self._plan(epoch)
         if self.training:
-            self.session.next_epoch = epoch + 1
+            self.shared.next_epoch = epoch + 1
         return (Request(epoch, plan.batch(number)) for number in self._share(plan)[first:stop])
 
     def __iter__(self) -> Iterator[Request]:
-        return self.requests(self.session.next_epoch if self.training else 0)
+        return self.requests(self.shared.next_epoch if self.training else 0)
 
     def __len__(self) -> int:
         return len(self._share(self._plan(self._last_plan[0] if self._last_plan else 0)))
 
     def _share(self, plan: Plan) -> range:
-        rank, world_size = self.session.rank_and_world_size()
+        rank, world_size = self.shared.rank_and_world_size()
         return range(rank, plan.num_batches, world_size)
 
     def _plan(self, epoch: int) -> Plan:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch import Batch, Ragged, Sparse, num_examples
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
-from batchwell.datamodules.storage.cache import MappedArray
-from batchwell.offsets import array_offsets
+from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
+from batchwell.offsets import array_offsets, gather_rows
 from batchwell.transforms.slot import Slot
 
 FORMAT_VERSION = 1
@@ -24,23 +24,27 @@ _SUMMARY = "summary.json"
 
 def write_columns(folder: Path, batches: Iterable[Batch]) -> None:
     """Stores batches end to end, holding one at a time. Each slot gets its values, and offsets for each level."""
-    files: dict[str, _GrowingArray] = {}
+    files: dict[str, tuple[ArrayWriter, Any]] = {}
+    totals: dict[str, int] = {}
     names, size = [], 0
 
-    def file(name: str, like: NDArray[Any]) -> _GrowingArray:
-        return files[name] if name in files else files.setdefault(name, _GrowingArray(folder / f"{name}.npy", like))
+    def append(name: str, rows: NDArray[Any]) -> None:
+        writer, hasher = files.setdefault(name, (ArrayWriter(folder / f"{name}.npy"), hashlib.sha256()))
+        writer.append(rows)
+        hasher.update(rows.tobytes())
 
     for batch in batches:
         names = list(batch)
         for number, field in enumerate(batch.values()):
             values, levels = _take_apart(field)
             for part, array in enumerate(values):
-                file(f"{number}-values{part}", array).append(array)
+                append(f"{number}-values{part}", array)
             for level, offsets in enumerate(levels):
-                stored = file(f"{number}-offsets{level}", offsets)
-                stored.append(offsets[1:] + stored.last if stored.length else offsets)
-        size += len(levels[0]) - 1 if levels else len(values[0])
-    contents = hashlib.sha256(b"".join(stored.finish() for stored in files.values()))
+                name = f"{number}-offsets{level}"
+                append(name, offsets[1:] + totals[name] if size else offsets)
+                totals[name] = totals.get(name, 0) + offsets[-1]
+        size += num_examples(field)
+    contents = hashlib.sha256(b"".join(hasher.digest() for _, hasher in files.values()))
     summary = {"slots": names, "size": size, "fingerprint": contents.hexdigest()[:20]}
     (folder / _SUMMARY).write_text(json.dumps(summary), encoding="utf-8")
 
@@ -73,22 +77,16 @@ class StoredSlots(BatchDataset):
         return {name: self._read_slot(name, indices) for name in self.slots}
 
     def _read_slot(self, name: str, rows: Indices) -> Any:
-        levels = []
-        for level in self._offsets[name]:
-            starts = level.array[rows]
-            lengths = level.array[rows + 1] - starts
-            offsets = array_offsets(lengths)
-            rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-            levels.append(torch.from_numpy(offsets))
+        rows, levels = gather_rows([level.array for level in self._offsets[name]], rows)
         values, *weights = (torch.from_numpy(part.array.take(rows, axis=0)) for part in self._values[name])
         slot = self.slots[name]
         if slot.kind == "text":
             text = values.numpy().tobytes()
             return [text[start:stop].decode(errors="surrogatepass") for start, stop in pairwise(levels[0].tolist())]
         if slot.kind in ("dense", "index"):
-            return Ragged(values, tuple(levels)) if levels else values
+            return Ragged(values, levels) if levels else values
         assert slot.dim is not None
-        return Sparse(values, weights[0] if weights else None, levels[-1], slot.dim, tuple(levels[:-1]))
+        return Sparse(values, weights[0] if weights else None, levels[-1], slot.dim, levels[:-1])
 
 
 def _take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
@@ -100,29 +98,3 @@ def _take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
     else:
         values, levels = ([field.values], list(field.offsets)) if isinstance(field, Ragged) else ([field], [])
     return [part.numpy() for part in values if part is not None], [level.numpy() for level in levels]
-
-
-class _GrowingArray:
-    """A ``.npy`` file of yet unknown length. NumPy leaves room in the header for that number to grow."""
-
-    def __init__(self, path: Path, like: NDArray[Any]) -> None:
-        self.path, self.dtype, self.row_shape = path, like.dtype, like.shape[1:]
-        self.length, self.last, self.hasher = 0, 0, hashlib.sha256()
-        self._write_header("wb")
-
-    def append(self, rows: NDArray[Any]) -> None:
-        contents = rows.tobytes()
-        with self.path.open("ab") as file:
-            file.write(contents)
-        self.hasher.update(contents)
-        self.length += len(rows)
-        self.last = rows[-1] if len(rows) else self.last
-
-    def finish(self) -> bytes:
-        self._write_header("r+b")
-        return self.hasher.digest()
-
-    def _write_header(self, mode: str) -> None:
-        header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length, *self.row_shape)}
-        with self.path.open(mode) as file:
-            np.lib.format.write_array_header_1_0(file, header)

@@ -73,13 +73,13 @@ class SlotDataModule(BaseDataModule):
         self.pad = pad
 
     def prepare_split(self, split: Split) -> None:
-        split = self._stand_in(split)
+        split = self._source_split(split)
         if isinstance(path := self.sources.get(split), Path):
             batches = collate_json_lines(path, self.slots, partial=split == "predict")
             self._cache_entry(split, path).build(lambda folder: write_columns(folder, batches))
 
     def load_split(self, split: Split) -> BatchDataset | None:
-        split = self._stand_in(split)
+        split = self._source_split(split)
         source = self.sources.get(split)
         if isinstance(source, Path):
             return StoredSlots(self._cache_entry(split, source).open(), self.slots, self.length_slot)
@@ -96,7 +96,7 @@ class SlotDataModule(BaseDataModule):
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_slots(batch, self.slots, figure)
 
-    def _stand_in(self, split: Split) -> Split:
+    def _source_split(self, split: Split) -> Split:
         return "test" if split == "predict" and split not in self.sources else split
 
     def _plain_slots(self) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch import Batch, Ragged, Sparse, select_examples
+from batchwell.frames import without_padding
 from batchwell.offsets import offsets_at, row_owners
 from batchwell.transforms.slot import Slot
 
@@ -21,7 +22,7 @@ _MAX_EXAMPLES = 16
 def draw_slots(batch: Batch, slots: Mapping[str, Slot], figure: "Figure") -> None:
     """Draws the first examples. Texts and single numbers label the rows."""
     count = min(len(batch["index"]), _MAX_EXAMPLES)
-    fields = {name: _first(batch, name, count) for name in slots if name in batch}
+    fields = {name: select_examples(without_padding(batch, name), slice(count)) for name in slots if name in batch}
     labels = {
         name: field for name, field in fields.items() if isinstance(field, list) or getattr(field, "ndim", 0) == 1
     }
@@ -43,13 +44,6 @@ def draw_slots(batch: Batch, slots: Mapping[str, Slot], figure: "Figure") -> Non
     axes[0].set_yticks(range(count), rows if labels else batch["index"][:count].tolist(), parse_math=False)
     axes[0].set_ylabel(" · ".join(labels) or "index", parse_math=False)
     axes[0].set_ylim(count - 0.5, -0.5)
-
-
-def _first(batch: Batch, name: str, count: int) -> Any:
-    field = batch[name]
-    if isinstance(field, Tensor) and f"{name}_mask" in batch:
-        field = Ragged.from_padded(field, batch[f"{name}_mask"])
-    return field.select(slice(count)) if isinstance(field, Ragged | Sparse) else field[:count]
 
 
 def _label(value: Any) -> str:

@@ -36,7 +36,7 @@ def collate_json_lines(path: Path, slots: Mapping[str, Slot], *, partial: bool) 
     lines, is_first = read_json_lines(path), True
     while chunk := list(islice(lines, _CHUNK)):
         numbers, samples = zip(*chunk, strict=True)
-        slots = _present(slots, samples[0]) if partial and is_first else slots
+        slots = _slots_present_in(slots, samples[0]) if partial and is_first else slots
         yield collate_samples(slots, samples, place=f"{path}, line", numbers=numbers)
         is_first = False
     if is_first:
@@ -52,7 +52,7 @@ class CollatedDataset(BatchDataset):
         if not len(examples):
             raise ValueError(f"The {split} dataset is empty. Leave the option out if there is no such split.")
         self.examples, self.split = examples, split
-        self.slots = _present(slots, examples[0]) if split == "predict" else slots
+        self.slots = _slots_present_in(slots, examples[0]) if split == "predict" else slots
         probe = self._probe()
         self._fingerprint = probe if probe == self._probe() else ""
         if not self._fingerprint:
@@ -85,7 +85,7 @@ class CollatedDataset(BatchDataset):
         return digest(*(leaf.numpy().tobytes() if torch.is_tensor(leaf) else ascii(leaf).encode() for leaf in leaves))
 
 
-def _present(slots: Mapping[str, Slot], sample: Any) -> Mapping[str, Slot]:
+def _slots_present_in(slots: Mapping[str, Slot], sample: Any) -> Mapping[str, Slot]:
     if isinstance(sample, tuple | list):
         sample = dict(zip(slots, sample, strict=False))
     return {name: slot for name, slot in slots.items() if isinstance(sample, Mapping) and name in sample} or slots

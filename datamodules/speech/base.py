@@ -66,7 +66,6 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def __init__(
         self,
-        *,
         max_frames: int | None,
         closing_rule: ClosingRule,
         normalize: bool,
@@ -124,7 +123,7 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def prepare_data(self) -> None:
         super().prepare_data()
-        if self.trainer and self.trainer.state.fn != "fit" and self._learns_from_training():
+        if self.trainer and self.trainer.state.fn != "fit" and self._needs_training_split():
             with suppress(FileNotFoundError, IncompleteCorpusError):  # a checkpoint may yet stand in for it
                 self.prepare_split("train")
 
@@ -146,7 +145,7 @@ class BaseSpeechDataModule(BaseDataModule):
             raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
         if split == "train":
             self._training = stored
-        elif self._training is None and self._learns_from_training():
+        elif self._training is None and self._needs_training_split():
             with suppress(FileNotFoundError, IncompleteCorpusError):
                 self._training = self._open("train")
         has_host_steps = bool(self.transforms or (split == "train" and self.train_transforms))
@@ -154,7 +153,7 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        self._serve()
+        self._configure_datasets()
 
     def adopt(self, spec: dict[str, Any]) -> None:
         if "feature_options" not in spec:
@@ -166,7 +165,7 @@ class BaseSpeechDataModule(BaseDataModule):
             there, here = (", ".join(f"{name}={side.get(name)}" for name in changed) for side in (saved, own))
             raise ValueError(f"The checkpoint was trained on data with {there}, but this has {here}. Use its options.")
         self._adopted = {name: spec[name] for name in ("phones", "scored_as", "statistics")}
-        self._serve()
+        self._configure_datasets()
 
     def steps(self, split: Split) -> Steps:
         decode: list[Transform] = [] if self._speech(split).padded else [Pad()]
@@ -174,8 +173,8 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
         dataset = self._speech(split)
-        if dataset.lacks:
-            raise ValueError(dataset.lacks)
+        if dataset.unusable_reason:
+            raise ValueError(dataset.unusable_reason)
         if self.closing_rule == "floor" and self.max_frames is not None:
             return FrameFloor(dataset.lengths, self.max_frames, batch_size)
         return super().batching(split, batch_size)
@@ -198,9 +197,9 @@ class BaseSpeechDataModule(BaseDataModule):
     def _all_feature_options(self) -> dict[str, Any]:
         return {**self.feature_options, "normalize": self.normalize}
 
-    def _learns_from_training(self) -> bool:
-        lacks_statistics = self.normalize and self.declared_statistics() is None
-        return not self._adopted and (lacks_statistics or self.declared_phones() is None)
+    def _needs_training_split(self) -> bool:
+        needs_statistics = self.normalize and self.declared_statistics() is None
+        return not self._adopted and (needs_statistics or self.declared_phones() is None)
 
     def _stored_normalization(self, split: Split) -> Statistics | Literal["own"] | None:
         # The other splits are stored as they are, so that their entries do not depend on the training split.
@@ -217,7 +216,7 @@ class BaseSpeechDataModule(BaseDataModule):
     def _speech(self, split: Split) -> SpeechDataset:
         return cast(SpeechDataset, self.dataset(split))
 
-    def _serve(self) -> None:
+    def _configure_datasets(self) -> None:
         statistics, numbers = self.statistics, {phone: number for number, phone in enumerate(self.phones)}
         for split in self.datasets:
             dataset = self._speech(split)
@@ -231,5 +230,7 @@ class BaseSpeechDataModule(BaseDataModule):
                         f"{' '.join(numbers):.400}. Correct it, or train with phones that list it."
                     )
                 labels[symbol] = None if folded is None else numbers[folded]
-            dataset.serve(labels, statistics)
-            dataset.lacks = _NO_TRAINING_SPLIT if self._training is None and self._learns_from_training() else None
+            dataset.configure(labels, statistics)
+            dataset.unusable_reason = (
+                _NO_TRAINING_SPLIT if self._training is None and self._needs_training_split() else None
+            )

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.datamodules.storage.cache import MappedArray, digest
+from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
+from batchwell.datamodules.storage.cache import digest
 
 VERSION = 1
 UNALIGNED = -1
@@ -42,27 +43,23 @@ def write_utterances(
     frame_counts, label_counts, labels, positions = [], [], [], []
     numbers: dict[str, int] = {}
     sums = squares = np.zeros(1)
-    with (folder / "features.npy").open("w+b") as file:
-        for name, features, symbols, alignment in utterances:
-            if not ids:
-                _write_header(file, 0, features.shape[1])
-            file.write(np.ascontiguousarray(features, "<f4").data)
-            precise = features.astype(np.float64)
-            sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
-            ids.append(name)
-            frame_counts.append(len(features))
-            label_counts.append(len(symbols))
-            labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]
-            if alignment is not None:
-                positions.append(alignment.astype(np.int32))
-        total = sum(frame_counts)
-        std = np.sqrt(np.maximum(squares / total - (sums / total) ** 2, 0))
-        own = {"mean": sums / total, "std": np.where(std < _LEAST_STD, 1, std)}
-        statistics = {name: values.astype(np.float32).tolist() for name, values in own.items()}
-        applied = statistics if normalize_by == "own" else normalize_by
-        _write_header(file, total, len(sums))
-        if applied is not None:
-            _normalize(file, applied, len(sums))
+    frames = ArrayWriter(folder / "features.npy")
+    for name, features, symbols, alignment in utterances:
+        frames.append(features)
+        precise = features.astype(np.float64)
+        sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
+        ids.append(name)
+        frame_counts.append(len(features))
+        label_counts.append(len(symbols))
+        labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]
+        if alignment is not None:
+            positions.append(alignment.astype(np.int32))
+    std = np.sqrt(np.maximum(squares / frames.length - (sums / frames.length) ** 2, 0))
+    own = {"mean": sums / frames.length, "std": np.where(std < _LEAST_STD, 1, std)}
+    statistics = {name: values.astype(np.float32).tolist() for name, values in own.items()}
+    applied = statistics if normalize_by == "own" else normalize_by
+    if applied is not None:
+        _normalize(frames.path, applied, len(sums))
     counts = {"frame_counts": frame_counts, "label_counts": label_counts, "labels": labels}
     for name, values in counts.items():
         np.save(folder / f"{name}.npy", np.array(values, np.int64))
@@ -101,15 +98,11 @@ class StoredUtterances:
         self.fingerprint = digest(json.dumps([self.ids, self.symbols]).encode(), self.frame_counts, self.labels)
 
 
-def _write_header(file: IO[bytes], num_frames: int, width: int) -> None:
-    # NumPy leaves room in a header for the first axis to grow, so the second one fits over the first.
-    file.seek(0)
-    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (num_frames, width)})
-
-
-def _normalize(file: IO[bytes], statistics: Statistics, width: int) -> None:
+def _normalize(path: Path, statistics: Statistics, width: int) -> None:
     # Not through a writable mapping, which on a full disk ends the process instead of raising.
-    mean, std = np.array(statistics["mean"], "<f4"), np.array(statistics["std"], "<f4")
-    while block := file.read(_BLOCK_FRAMES * width * 4):
-        file.seek(-len(block), 1)
-        file.write(((np.frombuffer(block, "<f4").reshape(-1, width) - mean) / std).data)
+    mean, std = np.array(statistics["mean"], np.float32), np.array(statistics["std"], np.float32)
+    with path.open("r+b") as file:
+        file.seek(np.load(path, mmap_mode="r").offset)
+        while block := file.read(_BLOCK_FRAMES * width * 4):
+            file.seek(-len(block), 1)
+            file.write(((np.frombuffer(block, np.float32).reshape(-1, width) - mean) / std).data)

@@ -53,9 +53,7 @@ class SpeechDataModule(BaseSpeechDataModule):
         pad: bool = True,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(
-            max_frames=max_frames, closing_rule=closing_rule, normalize=normalize, alignments=False, pad=pad, **loader
-        )
+        super().__init__(max_frames, closing_rule, normalize, alignments=False, pad=pad, **loader)
         given = {"train": train, "val": val, "test": test, "predict": predict or test}
         self.manifests = {split: Path(path).expanduser() for split, path in given.items() if path}
         if not self.manifests:

@@ -11,7 +11,7 @@ from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, StoredUtterances
-from batchwell.offsets import array_offsets
+from batchwell.offsets import array_offsets, gather_rows
 from batchwell.transforms.pad import IGNORED_LABEL
 
 
@@ -24,7 +24,7 @@ class SpeechDataset(BatchDataset):
         padded: Whether `batch` pads as it gathers, which saves the second copy that `Pad` would make.
 
     Attributes:
-        lacks: What the datamodule could not find out without a training split or a checkpoint, as a message.
+        unusable_reason: What the datamodule could not find out without a training split or a checkpoint, as a message.
     """
 
     lengths: Indices
@@ -32,10 +32,10 @@ class SpeechDataset(BatchDataset):
     def __init__(self, stored: StoredUtterances, *, alignments: bool, padded: bool) -> None:
         self.stored, self.alignments, self.padded = stored, alignments, padded
         self.lengths = stored.frame_counts
-        self.lacks: str | None = None
+        self.unusable_reason: str | None = None
         self._frame_starts = array_offsets(self.lengths)
 
-    def serve(self, labels: Mapping[str, int | None], statistics: Statistics | None) -> None:
+    def configure(self, labels: Mapping[str, int | None], statistics: Statistics | None) -> None:
         """Sets each stored symbol's label, or None to drop it, and the statistics to normalise by."""
         table = [IGNORED_LABEL if labels[symbol] is None else labels[symbol] for symbol in self.stored.symbols]
         stored_labels = np.array(table, np.int64)[self.stored.labels]
@@ -56,15 +56,15 @@ class SpeechDataset(BatchDataset):
         return len(self.lengths)
 
     def read(self, indices: Indices) -> Batch:
-        rows, frame_offsets = _ragged_rows(self._frame_starts, indices)
-        label_rows, label_offsets = _ragged_rows(self._label_starts, indices)
+        rows, frame_offsets = gather_rows([self._frame_starts], indices)
+        label_rows, label_offsets = gather_rows([self._label_starts], indices)
         fields = {
-            "features": Ragged(self._frames(rows), (frame_offsets,)),
-            "phonemes": Ragged(torch.from_numpy(self._labels[label_rows]), (label_offsets,)),
+            "features": Ragged(self._frames(rows), frame_offsets),
+            "phonemes": Ragged(torch.from_numpy(self._labels[label_rows]), label_offsets),
         }
         if self.alignments:
             for name, values in self._framewise(rows, np.repeat(indices, self.lengths[indices])).items():
-                fields[name] = Ragged(torch.from_numpy(values), (frame_offsets,))
+                fields[name] = Ragged(torch.from_numpy(values), frame_offsets)
         return {**fields, "id": self._ids(indices)}
 
     def batch(self, indices: Indices) -> Batch:
@@ -86,8 +86,8 @@ class SpeechDataset(BatchDataset):
         return {"features": features, **batch}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        if self.lacks:
-            raise ValueError(self.lacks)
+        if self.unusable_reason:
+            raise ValueError(self.unusable_reason)
         example = super().__getitem__(index)
         return {name: value for name, value in example.items() if not name.endswith(("_lengths", "_mask"))}
 
@@ -115,12 +115,6 @@ class SpeechDataset(BatchDataset):
 
     def _ids(self, indices: Indices) -> list[str]:
         return [self.stored.ids[index] for index in indices.tolist()]
-
-
-def _ragged_rows(starts: Indices, indices: Indices) -> tuple[Indices, torch.Tensor]:
-    counts = starts[indices + 1] - starts[indices]
-    offsets = array_offsets(counts)
-    return np.repeat(starts[indices] - offsets[:-1], counts) + np.arange(offsets[-1]), torch.from_numpy(offsets)
 
 
 def _padded_rows(starts: Indices, indices: Indices) -> tuple[Indices, Indices, NDArray[np.bool_]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from batchwell.arguments import whole_number
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
-from batchwell.transforms.compose import Transform
+from batchwell.transforms.compose import Transform, step_name
 from batchwell.transforms.fbank import Fbank
 from batchwell.transforms.features import ConvReshape, Deltas, Normalize, Subsample, WindowFeatures
 from batchwell.transforms.layout import SortByLength
@@ -17,7 +17,7 @@ from batchwell.transforms.pad import Pad
 
 # Each of these keeps exactly its constructor's arguments as attributes, in plain values.
 _REPEATABLE = {step.__name__: step for step in (ConvReshape, Deltas, Normalize, Subsample, WindowFeatures)}
-_LEAVE_FEATURES_ALONE = (FrameLabels, Pad, PadAlignment, SortByLength, UniformAlignment)
+_STEPS_THAT_KEEP_FEATURES = (FrameLabels, Pad, PadAlignment, SortByLength, UniformAlignment)
 
 
 class FrontEnd:
@@ -54,11 +54,11 @@ def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
     """The name of each step that may change the features, and its options if `repeat_steps` can make it again."""
     return [
         {
-            "name": getattr(step, "__name__", type(step).__name__),
+            "name": step_name(step),
             "options": _plain(vars(step)) if type(step) in _REPEATABLE.values() else None,
         }
         for step in steps
-        if type(step) not in _LEAVE_FEATURES_ALONE and getattr(step, "field", "features") == "features"
+        if type(step) not in _STEPS_THAT_KEEP_FEATURES and getattr(step, "field", "features") == "features"
     ]
 
 

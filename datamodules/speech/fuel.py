@@ -47,14 +47,7 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
         pad: bool = True,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(
-            max_frames=max_frames,
-            closing_rule=closing_rule,
-            normalize=normalize,
-            alignments=alignments,
-            pad=pad,
-            **loader,
-        )
+        super().__init__(max_frames, closing_rule, normalize, alignments, pad, **loader)
         one_of("statistics_from", statistics_from, ("file", "train"))
         self.file = Path(file).expanduser()
         self.phone_set, self.statistics_from = phone_set, statistics_from

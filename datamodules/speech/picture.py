@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchwell.batch import Batch
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.transforms.frames import Frames
+from batchwell.frames import Frames
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

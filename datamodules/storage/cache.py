@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -75,21 +74,6 @@ class CacheEntry:
                 "and again whenever the data changes."
             )
         return self.folder
-
-
-class MappedArray:
-    """A `.npy` file, mapped read-only on first use. It pickles as its path, so spawned workers share its pages."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @cached_property
-    def array(self) -> NDArray[Any]:
-        """The contents, as a plain array: `np.memmap` slows every indexing."""
-        return np.asarray(np.load(self.path, mmap_mode="r"))
-
-    def __reduce__(self) -> tuple[type["MappedArray"], tuple[Path]]:
-        return MappedArray, (self.path,)
 
 
 def digest(*parts: bytes | NDArray[Any]) -> str:

@@ -73,14 +73,7 @@ class TIMITDataModule(BaseSpeechDataModule):
         pad: bool = True,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(
-            max_frames=max_frames,
-            closing_rule=closing_rule,
-            normalize=normalize,
-            alignments=alignments,
-            pad=pad,
-            **loader,
-        )
+        super().__init__(max_frames, closing_rule, normalize, alignments, pad, **loader)
         self.data_dir = data_folder(data_dir)
         self.phone_set, self._phones = phone_set, phones_of(phone_set)
         self.splits = TimitSplits(test_set, val_speakers, test_speakers, include_sa)
@@ -93,7 +86,7 @@ class TIMITDataModule(BaseSpeechDataModule):
 
     def source(self, split: Split) -> Source:
         chosen = self.splits.choose(self._corpus or find_utterances(self.data_dir), split, self.data_dir)
-        paths = [files.both() for files in chosen]
+        paths = [files.require_paths() for files in chosen]
         ids = [files.id for files in chosen]
         return Source([path for pair in paths for path in pair], ids, len(ids), lambda: map(self._read, chosen))
 
@@ -115,7 +108,7 @@ class TIMITDataModule(BaseSpeechDataModule):
         return ["The corpus is synthetic."] * self._is_synthetic() + self.splits.departures(self._corpus)
 
     def _read(self, files: TimitFiles) -> Utterance:
-        label_file, audio_file = files.both()
+        label_file, audio_file = files.require_paths()
         labels = read_phone_labels(label_file, _KNOWN_PHONES)
         samples = read_audio(audio_file, SAMPLE_RATE, exact_rate=True)
         if labels.end > len(samples) + self.front_end.fbank.frame_size:

@@ -32,7 +32,7 @@ class TimitFiles(NamedTuple):
         """Speaker and sentence, such as `fvmh0_si836`, since sentences repeat among speakers."""
         return f"{self.speaker}_{self.sentence}"
 
-    def both(self) -> tuple[Path, Path]:
+    def require_paths(self) -> tuple[Path, Path]:
         """The label file and the audio file, or an error that says which is missing."""
         if self.labels is None or self.audio is None:
             lone, lacking = (self.audio, ".PHN") if self.labels is None else (self.labels, "audio")

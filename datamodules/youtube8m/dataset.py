@@ -12,7 +12,7 @@ from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.youtube8m.mean_records import MeanVideos, parse_means
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, parse_video
 from batchwell.datamodules.youtube8m.split_index import SplitIndex
-from batchwell.datamodules.youtube8m.tfrecord import FOOTER_BYTES, HEADER_BYTES, join_if_sound, verified_payload
+from batchwell.datamodules.youtube8m.tfrecord import FOOTER_BYTES, HEADER_BYTES, join_if_intact, verified_payload
 from batchwell.offsets import array_offsets
 
 
@@ -68,7 +68,7 @@ class VideoDataset(BatchDataset):
         stored_order = indices.argsort()  # opens each shard once
         in_order, rows = indices[stored_order], stored_order.argsort()
         sizes = self.index.sizes(in_order)
-        data, ends = join_if_sound(self.index.read(in_order), sizes), sizes.cumsum()[rows]
+        data, ends = join_if_intact(self.index.read(in_order), sizes), sizes.cumsum()[rows]
         means = parse_means(data, ends - sizes[rows] + HEADER_BYTES, ends - FOOTER_BYTES) if data else None
         if means is None:
             places = zip((ends - sizes[rows]).tolist(), ends.tolist(), strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH
-from batchwell.offsets import array_offsets
+from batchwell.offsets import array_offsets, ranges_end_to_end
 
 Positions = NDArray[np.int64]
 
@@ -109,9 +109,8 @@ class _Features:
 
     def _joined(self, kind: int, key: bytes) -> tuple[NDArray[np.uint8], Positions]:
         """All records' encoded values end to end, and each record's offset among them."""
-        starts, ends = self.values(kind, key)
-        borders = array_offsets(ends - starts)
-        return self.bytes[np.arange(borders[-1]) + (starts - borders[:-1]).repeat(ends - starts)], borders
+        positions, borders = ranges_end_to_end(*self.values(kind, key))
+        return self.bytes[positions], borders
 
     def _windows(self, dtype: str) -> np.ndarray:
         """A value of this type at every byte."""

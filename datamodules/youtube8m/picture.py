@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
+from batchwell.frames import Frames
 from batchwell.transforms.dequantize import Dequantize
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -
     )
     captions = [_caption(batch, row, class_names, 80 if frame_level else 40) for row in range(count)]
     for column, name in enumerate(("rgb", "audio")):
-        panels = [_frames(batch, name, row) for row in range(count)] if frame_level else [batch[name][:count]]
+        panels = _frames(batch, name, count) if frame_level else [batch[name][:count]]
         for axes, values in zip(grid[:, column], panels, strict=True):
             image = _heat_map(axes, values)
         grid[-1, column].set_xlabel(f"{name} feature" if frame_level else f"mean {name}")
@@ -50,11 +51,9 @@ def _heat_map(axes: "Axes", values: Tensor) -> "AxesImage":
     return axes.imshow(values.float().numpy(), aspect="auto", cmap="RdBu_r", vmin=-2, vmax=2, interpolation="nearest")
 
 
-def _frames(batch: Batch, name: str, row: int) -> Tensor:
-    field, lengths = batch[name], batch.get(f"{name}_lengths")
-    frames: Tensor = field.select([row]).values if isinstance(field, Ragged) else field[row]
-    frames = frames if lengths is None else frames[: lengths[row]]
-    return Dequantize(name)({name: frames})[name] if frames.dtype == torch.uint8 else frames
+def _frames(batch: Batch, name: str, count: int) -> list[Tensor]:
+    frames = Frames(batch, name).ragged().select(slice(count))
+    return (Dequantize(name)({name: frames})[name] if frames.values.dtype == torch.uint8 else frames).to_list()
 
 
 def _caption(batch: Batch, row: int, class_names: list[str] | None, width: int) -> str:

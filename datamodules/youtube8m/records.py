@@ -60,12 +60,12 @@ def parse_video(payload: bytes | memoryview) -> Video:
             rgb = decode_floats(context["mean_rgb"].float_list, RGB_WIDTH, "mean_rgb")
             audio = decode_floats(context["mean_audio"].float_list, AUDIO_WIDTH, "mean_audio")
         else:
-            raise _foreign_keys(sorted([*context, *lists]))
+            raise _unknown_keys_error(sorted([*context, *lists]))
     except DecodeError:
         raise ValueError("the record is no Example or SequenceExample") from None
     id_key = "id" if "id" in context else "video_id"
     if id_key not in context:
-        raise _foreign_keys(sorted([*context, *lists]))
+        raise _unknown_keys_error(sorted([*context, *lists]))
     ids, labels = context[id_key].bytes_list.value, context["labels"]
     if len(ids) != 1:
         raise ValueError(f"{id_key!r} has {len(ids)} bytes values; expected one")
@@ -109,7 +109,7 @@ def serialize_video(video: Video, *, synthetic: bool = False) -> bytes:
     return payload
 
 
-def _foreign_keys(keys: list[str]) -> ValueError:
+def _unknown_keys_error(keys: list[str]) -> ValueError:
     message = (
         f"the record has the keys {keys[:20]}; YouTube-8M has 'id' or 'video_id', and either the feature lists 'rgb' "
         "and 'audio' or the features 'mean_rgb' and 'mean_audio'"

@@ -77,7 +77,7 @@ class ShardIndex:
         records = list(locate_records(partial(self.storage.read, file), size, on_bad_record))
         # Reading every payload of 1.5 TB takes hours, so that is done only where bad ones are to be left out.
         checked = len(records) if self.skip_corrupt else 1
-        records[:checked] = self._sound(file, records[:checked], on_bad_record)
+        records[:checked] = self._intact_records(file, records[:checked], on_bad_record)
 
         summary: dict[str, Any] = {"kind": None, "digest": "", "faults": faults}
         if records:
@@ -88,7 +88,7 @@ class ShardIndex:
         np.save(folder / "records.npy", np.array(records, RECORD_DTYPE))
         (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
 
-    def _sound(
+    def _intact_records(
         self, file: str, records: list[tuple[int, int]], on_bad_record: Callable[[int, str], None]
     ) -> Iterator[tuple[int, int]]:
         for start in range(0, len(records), _VERIFIED_AT_ONCE):

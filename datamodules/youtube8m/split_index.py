@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from batchwell.datamodules.storage.cache import CacheEntry, MappedArray, digest
+from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.youtube8m.records import RecordKind
 from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex

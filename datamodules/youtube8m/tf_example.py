@@ -4,10 +4,8 @@ One message, `Record`, reads both, as an Example is a SequenceExample with a con
 lists are declared as bytes: protobuf then hands them over whole, and NumPy views them with no object for each frame.
 """
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -63,43 +61,14 @@ def _message(name: str) -> Any:
 
 
 Record = _message("Record")
-Features = _message("Features")
 FeatureList = _message("FeatureList")
 FloatList = _message("FloatList")
 
 
-def parse_record(payload: bytes | memoryview) -> tuple[Any, Mapping[str, bytes | memoryview]]:
-    """A record's context features, and its feature lists still encoded.
-
-    Protobuf would copy the feature lists twice, so in the usual encoding they are cut out as views instead.
-    """
-    with suppress(ValueError, IndexError):
-        context, lists = _bodies(memoryview(payload), (1, 2))
-        entries = (_bodies(entry, (1, 2)) for entry in _bodies(lists, repeat(1)))
-        return Features.FromString(context).feature, {str(key, "utf-8"): value for key, value in entries}
+def parse_record(payload: bytes | memoryview) -> tuple[Any, Mapping[str, bytes]]:
+    """A record's context features, and its feature lists still encoded."""
     record = Record.FromString(payload)
     return record.context.feature, record.feature_lists.feature_list
-
-
-def _bodies(message: memoryview, numbers: Iterable[int]) -> list[memoryview]:
-    """The contents of a message's fields, which must be length-delimited and numbered as given."""
-    bodies, start = [], 0
-    for number in numbers:
-        if start >= len(message) or message[start] != number << 3 | 2:
-            break
-        length = 0
-        for shift in (0, 7, 14, 21):
-            start += 1
-            length |= (message[start] & 0x7F) << shift
-            if message[start] < 0x80:
-                break
-        else:
-            raise ValueError("a field is longer than any record")
-        bodies.append(message[start + 1 : start + 1 + length])
-        start += 1 + length
-    if start != len(message):
-        raise ValueError("the message has other fields")
-    return bodies
 
 
 @cache
@@ -115,7 +84,7 @@ def _floats_prefix(width: int) -> bytes:
     return encoded[: -4 * width]
 
 
-def decode_frames(feature_list: bytes | memoryview, width: int, key: str) -> NDArray[np.uint8]:
+def decode_frames(feature_list: bytes, width: int, key: str) -> NDArray[np.uint8]:
     """The frames `[T, width]` of a feature list that has one bytes value a frame."""
     prefix = _frame_prefix(width)
     stride = len(prefix) + width

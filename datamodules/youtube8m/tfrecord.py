@@ -60,7 +60,7 @@ def verified_payload(record: bytes | memoryview, size: int) -> memoryview:
     return payload
 
 
-def join_if_sound(records: Iterable[bytes | memoryview], sizes: NDArray[np.int64]) -> memoryview | None:
+def join_if_intact(records: Iterable[bytes | memoryview], sizes: NDArray[np.int64]) -> memoryview | None:
     """The stored records end to end, if `verified_payload` would pass them all. For many small ones this is faster."""
     borders, crcs = array_offsets(sizes), []
     stored = recycled_empty((int(borders[-1]),), torch.uint8).numpy()

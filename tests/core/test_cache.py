@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchwell.datamodules.storage.cache import CacheEntry, MappedArray
+from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.files import write_whole
 
 fork = multiprocessing.get_context("fork")

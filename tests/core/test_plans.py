@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from batchwell.datamodules.loading.plan import FixedSize, LengthBudget
-from batchwell.datamodules.loading.sampler import PlanSampler, Session
+from batchwell.datamodules.loading.sampler import PlanSampler, SharedState
 
 
-class OneRank(Session):
+class OneRank(SharedState):
     def __init__(self, rank, world_size):
         super().__init__()
         self.place = (rank, world_size)

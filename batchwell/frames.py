@@ -1,12 +1,19 @@
-"""One view of a field's frames, whether it is ragged or padded, so that each speech transform is written once."""
+"""One view of a field of sequences, ragged or padded, so that each transform, model and picture is written once."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, get_field
 from batchwell.offsets import length_mask, locate_rows, move
+
+
+def without_padding(batch: Batch, name: str, like: str | None = None) -> Any:
+    """A padded field as `Ragged`, by its own lengths or mask or by those of `like`. Any other field stays as it is."""
+    field, lengths, mask = get_field(batch, name), *(batch.get(f"{like or name}_{end}") for end in ("lengths", "mask"))
+    extent = lengths if lengths is not None and lengths.ndim == 1 else mask  # two levels need the mask
+    return Ragged.from_padded(field, extent) if isinstance(field, Tensor) and extent is not None else field
 
 
 class Frames:
@@ -48,17 +55,25 @@ class Frames:
         if isinstance(self._field, Ragged):
             return Ragged(values, self._field.offsets)
         padded = values.reshape(*self._field.shape[:2], *values.shape[1:])
-        real = length_mask(self.lengths, padded.shape[1])
-        return padded.masked_fill(~real.view(*real.shape, *[1] * (padded.ndim - 2)), fill)
+        return padded.masked_fill(~self.mask().view(*padded.shape[:2], *[1] * (padded.ndim - 2)), fill)
 
     def longest(self) -> int:
         """The number of steps of the field when padded."""
         return self._field.longest()[0] if isinstance(self._field, Ragged) else int(self._field.shape[1])
 
-    def padded(self, fill: float = 0) -> Tensor:
-        """The field as `[B, T, ...]`, with `fill` at its padding."""
-        field = self.arrange(self.values, fill)
-        return field.to_padded(fill)[0] if isinstance(field, Ragged) else field
+    def mask(self) -> Tensor:
+        """Which steps of the padded field are real, `[B, T]`."""
+        return length_mask(self.lengths, self.longest())
+
+    def padded(self, fill: float | None = 0) -> Tensor:
+        """The field as `[B, T, ...]`, with `fill` at its padding. None saves that pass over a padded field."""
+        if isinstance(self._field, Ragged):
+            return self._field.to_padded(fill or 0)[0]
+        return cast(Tensor, self._field if fill is None else self.arrange(self.values, fill))
+
+    def ragged(self) -> Ragged:
+        """The field without padding."""
+        return self._field if isinstance(self._field, Ragged) else Ragged.from_padded(self._field, self.lengths)
 
     def _padded_lengths(self) -> Tensor:
         size, steps = self._field.shape[:2]
