@@ -3,7 +3,6 @@
 import difflib
 import logging
 import os
-import pickle
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -35,7 +34,7 @@ _NEEDLESS_WARNINGS = (
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Runs a command. A mistake ends in one message and a non-zero exit status."""
+    """Runs a command. A mistake ends in one message and a non-zero exit status; a bug keeps its traceback."""
     command, *options = list(sys.argv[1:] if args is None else args) or ["--help"]
     if command in ("-h", "--help"):
         sys.stdout.write(_help())
@@ -49,10 +48,13 @@ def main(args: Sequence[str] | None = None) -> None:
             warnings.filterwarnings("ignore", message)
         try:
             module.main(command, options)
-        except (ValueError, TypeError, OSError, ImportError, pickle.UnpicklingError) as error:
-            if os.environ.get("BATCHWELL_TRACEBACK"):
+        except Exception as error:
+            from batchwell.errors import is_refusal, users_call
+
+            if os.environ.get("BATCHWELL_TRACEBACK") or not is_refusal(error):
                 raise
-            _fail("\n".join([str(error), *getattr(error, "__notes__", ())]))
+            caller = f" (Called from {place}.)" if (place := users_call(error)) else ""
+            _fail("\n".join([f"{error}{caller}", *getattr(error, "__notes__", ())]))
 
 
 def _help() -> str:

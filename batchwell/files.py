@@ -1,7 +1,8 @@
-"""Writing files that are whole or absent."""
+"""Writing files that are whole or absent, and noticing files that change."""
 
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,3 +19,28 @@ def write_whole(path: str | Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+class FileWatch:
+    """Remembers the size and modification time of some files."""
+
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self._stamps = {path: _stamp(path) for path in (Path(path).absolute() for path in paths)}
+
+    def warn_of_changes(self) -> None:
+        """Warns if any is no longer as it was."""
+        if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
+            others = f", as have {len(changed) - 1} other file(s)" if changed[1:] else ""
+            warnings.warn(
+                f"{changed[0]} has changed since the data was opened{others}. "
+                "Call prepare_data() and setup() again, and make a new loader, to read the new contents.",
+                stacklevel=3,
+            )
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -14,22 +14,33 @@ from batchwell.datamodules.images import (
 )
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.pipeline import Steps
+from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget, Plan
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.slots import SlotDataModule
 from batchwell.datamodules.speech import FuelSpeechDataModule, SpeechDataModule
+from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray, gather_ragged
+from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit import TIMITDataModule
 from batchwell.datamodules.youtube8m import YouTube8MDataModule
 
 __all__ = [
+    "ArrayWriter",
     "BaseDataModule",
     "BatchDataset",
+    "Batching",
     "BinarizedArrayDataModule",
     "BinarizedMNISTDataModule",
     "BinarizedOmniglotDataModule",
+    "CacheEntry",
+    "FixedSize",
     "FuelSpeechDataModule",
     "Indices",
+    "LengthBudget",
     "LoaderOptions",
     "MNISTSampleDataModule",
+    "MappedArray",
+    "Plan",
     "SlotDataModule",
     "SpeechDataModule",
     "Split",
@@ -37,6 +48,9 @@ __all__ = [
     "Steps",
     "TIMITDataModule",
     "YouTube8MDataModule",
+    "data_folder",
+    "digest",
+    "gather_ragged",
     "load_dataset_from_name",
 ]
 

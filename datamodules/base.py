@@ -6,45 +6,52 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 
-from batchwell.arguments import one_of, whole_number
+from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.loading import resume
-from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices, check_dataset, example_lengths
 from batchwell.datamodules.loading.fields import describe_fields
 from batchwell.datamodules.loading.loader import NO_OVERFIT_BATCHES, Loader
 from batchwell.datamodules.loading.pipeline import Pipeline, Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget
 from batchwell.datamodules.loading.sampler import PlanSampler, SharedState, evaluation_examples, training_examples
-from batchwell.datamodules.options import Split, count_or_share, transform_list
+from batchwell.datamodules.options import SPLITS, SPLITS_OF_STAGE, Split, count_or_share, splits_of, transform_list
+from batchwell.datamodules.saved_options import SavesOptions
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
-from batchwell.transforms.compose import Transform, step_name
+from batchwell.files import FileWatch
+from batchwell.plain import to_plain
+from batchwell.transforms.compose import Transform, describe_step, step_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
-_SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
-_SPLITS_OF_STAGE: dict[str, tuple[Split, ...]] = {
-    "fit": ("train", "val"),
-    "validate": ("val",),
-    "test": ("test",),
-    "predict": ("predict",),
-}
+_Result = TypeVar("_Result")
+_UNSET = ...  # unlike object(), it keeps its identity through pickling
 
 
-class BaseDataModule(LightningDataModule, ABC):
+class _SavedSpec(NamedTuple):
+    """A checkpoint's `spec`, the model whose run brought it, and the attributes that applying it replaced."""
+
+    spec: dict[str, Any]
+    model: object
+    replaced: dict[str, Any]
+
+
+class BaseDataModule(SavesOptions, ABC):
     """Turns datasets into loaders that repeat, resume and split over ranks exactly.
 
     A subclass implements `load_split`. The other hooks are optional: `prepare_split`, `steps`,
-    `batching`, `describe`, `adopt` and `draw`. `LoaderOptions` describes the arguments.
+    `batching`, `describe`, `apply_saved_spec`, `resume_settings` and `draw`. `LoaderOptions` describes
+    the arguments.
     """
 
     default_batch_size = 32
@@ -85,7 +92,10 @@ class BaseDataModule(LightningDataModule, ABC):
         self.device_transforms = transform_list("device_transforms", device_transforms)
         self.cache_dir = cache_folder(cache_dir)
         self.datasets: dict[Split, BatchDataset] = {}
+        self._missing_splits: dict[Split, FileNotFoundError] = {}
+        self._opened: dict[Split, tuple[BatchDataset, FileWatch]] = {}
         self._spec: dict[str, Any] | None = None
+        self._saved: _SavedSpec | None = None
         self._limit_val_batches: int | float | None = None
 
     # What a subclass provides.
@@ -103,9 +113,13 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
         """How a split's examples are grouped."""
-        lengths = self.dataset(split).lengths
-        if self.max_frames is None or lengths is None:
+        if self.max_frames is None:
             return FixedSize(batch_size or self.default_batch_size)
+        if (lengths := example_lengths(self.dataset(split))) is None:
+            raise ValueError(
+                f"max_frames={self.max_frames} batches by length, but {type(self.dataset(split)).__name__} has no "
+                "lengths. Set its attribute lengths to each example's length, or leave max_frames at None."
+            )
         if num_long := np.count_nonzero(lengths > self.max_frames):
             warnings.warn(
                 f"{num_long} example(s) of the {split} split are longer than max_frames={self.max_frames} "
@@ -122,8 +136,19 @@ class BaseDataModule(LightningDataModule, ABC):
         """
         return {"protocol": {"dataset": type(self).__name__, "departures": ["This is not a published benchmark."]}}
 
+    def apply_saved_spec(self, spec: dict[str, Any]) -> None:
+        """Takes over a checkpoint's symbols and statistics, and may run several times.
+
+        The attributes that it assigns are put back before the datamodule is set up for another model.
+        """
+
     def adopt(self, spec: dict[str, Any]) -> None:
-        """Takes over a checkpoint's symbols and statistics. It runs after `setup`, and may run twice."""
+        """The earlier name of `apply_saved_spec`. Either can be overridden."""
+        self.apply_saved_spec(spec)
+
+    def resume_settings(self) -> dict[str, Any]:
+        """What else decides the values in a training batch, as plain values. A resume in mid-epoch compares them."""
+        return {}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         """Draws a finished batch, which is on the CPU."""
@@ -142,28 +167,29 @@ class BaseDataModule(LightningDataModule, ABC):
     def prepare_data(self) -> None:
         trainer = self._shared.running_trainer
         missing = self._for_each_split(trainer.state.fn if trainer else None, self.prepare_split)
-        if len(missing) == len(_SPLITS):
-            raise missing[0]
+        if len(missing) == len(SPLITS):
+            raise missing["train"]
+        for split, error in missing.items():
+            log.info("Cannot prepare the %s split: %s", split, error)
 
     def setup(self, stage: str | None = None) -> None:
-        """Opens the splits of a stage (fit, validate, test or predict), or all that are there."""
-
-        def load(split: Split) -> None:
-            if split not in self.datasets and (dataset := self.load_split(split)) is not None:
-                self.datasets[split] = dataset
-
+        """Opens the splits of a stage (fit, validate, test or predict) anew, or all that are there."""
+        trainer, saved = self._shared.running_trainer, self._undo_saved_spec()
         self._spec = None
-        missing = self._for_each_split(stage, load)
+        missing = self._for_each_split(stage, self._open_split)
+        self._missing_splits |= missing
         if missing and not self.datasets:
-            raise missing[0]
+            raise next(iter(missing.values()))
+        for split, error in missing.items():
+            log.warning("Leaving out the %s split: %s", split, error)
         if stage is not None:
-            self.dataset(_SPLITS_OF_STAGE[stage][0])
-        if trainer := self._shared.running_trainer:
-            if trainer.overfit_batches:  # type: ignore[attr-defined]
-                raise ValueError(NO_OVERFIT_BATCHES)
-            if stage == "fit" and "val" not in self.datasets:
-                # The one way to fit without validation that draws no warning from Lightning.
-                self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+            self.dataset(splits_of(stage)[0])
+        if saved:
+            is_for_another_model = trainer.lightning_module is not saved.model if trainer else stage in (None, "fit")
+            if saved.model is None or not is_for_another_model:
+                self._apply_saved_spec(saved.spec, saved.model)
+        if trainer:
+            self._suit_trainer(trainer, stage)
 
     def teardown(self, stage: str) -> None:
         if self.trainer and self._limit_val_batches is not None:
@@ -171,8 +197,10 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def dataset(self, split: Split) -> BatchDataset:
         """The dataset of a split that `setup` has opened."""
+        if split in self._missing_splits:
+            raise self._missing_splits[split]
         if split not in self.datasets:
-            stage = next(stage for stage, splits in reversed(_SPLITS_OF_STAGE.items()) if split in splits)
+            stage = next(stage for stage, splits in reversed(SPLITS_OF_STAGE.items()) if split in splits)
             raise ValueError(
                 f"{type(self).__name__} has no {split} split. Check that its options give it one, "
                 f"and that prepare_data() and setup({stage!r}) have run."
@@ -206,15 +234,23 @@ class BaseDataModule(LightningDataModule, ABC):
         if self._spec is None:
             if not self.datasets:
                 raise ValueError("The data is not known yet. Call prepare_data() and setup(stage) first.")
-            described = self.describe()
-            protocol = {"departures": [], **described.get("protocol", {})}
+            described = to_plain(self._hook_result("describe", dict, self.describe()), "describe()")
+            if not isinstance(described.setdefault("protocol", {}), dict):
+                raise TypeError(f"The protocol in describe() must be a dict, not {described['protocol']!r}.")
+            protocol = {"departures": [], **described["protocol"]}
+            if not isinstance(protocol["departures"], list | tuple):
+                raise TypeError(
+                    f"The departures in describe() must be a list of sentences, not {protocol['departures']!r}."
+                )
             protocol["benchmark"] = not protocol["departures"]
             if self.train_subset is not None:
                 protocol["train_subset"] = self.train_subset
             for option in ("transforms", "train_transforms", "device_transforms"):
                 if steps := getattr(self, option):
                     protocol[option] = [step_name(step) for step in steps]
-            self._spec = {"fields": self._fields(), "splits": self.split_sizes, **described, "protocol": protocol}
+            split, dataset = next(iter(self.datasets.items()))
+            fields = describe_fields(dataset, self._pipeline(split))
+            self._spec = {"fields": fields, "splits": self.split_sizes, **described, "protocol": protocol}
         return self._spec
 
     def train_dataloader(self) -> Loader:
@@ -222,7 +258,8 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """The validation loader, or an empty list if all the data went to training."""
-        return [] if "train" in self.datasets and "val" not in self.datasets else self.loader("val")
+        is_left_out = "train" in self.datasets and "val" not in self.datasets | self._missing_splits
+        return [] if is_left_out else self.loader("val")
 
     def test_dataloader(self) -> Loader:
         return self.loader("test")
@@ -235,7 +272,7 @@ class BaseDataModule(LightningDataModule, ABC):
         batch_size = self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
         sampler = PlanSampler(
             self._examples(split),
-            self.batching(split, batch_size),
+            self._hook_result("batching", Batching, self.batching(split, batch_size)),
             self._shared,
             split=split,
             seed=self._training_seed(),
@@ -247,9 +284,15 @@ class BaseDataModule(LightningDataModule, ABC):
             "prefetch_factor": self.prefetch_factor,
             "multiprocessing_context": self.multiprocessing_context,
         }
-        pipeline = self._pipeline(split, self.device_transforms)
-        options = workers if self.num_workers else {}
-        return Loader(self.dataset(split), sampler=sampler, pipeline=pipeline, pin=self.pin_memory, **options)
+        return Loader(
+            self.dataset(split),
+            sampler=sampler,
+            pipeline=self._pipeline(split),
+            pin=self.pin_memory,
+            watch=self._opened[split][1] if split in self._opened else FileWatch([]),
+            settings=self._loader_settings() if split == "train" else {},
+            **(workers if self.num_workers else {}),
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Names the epoch of the next pass over the training data, in a loop of your own."""
@@ -257,12 +300,14 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def plot(self, batch: Batch) -> "Figure":
         """A picture of a batch. It needs the `plot` extra."""
+        if not isinstance(batch, dict):
+            raise TypeError(f"plot takes a batch, which is a dict, but got a {type(batch).__name__}.")
         figure: Figure = import_extra("matplotlib.figure", "plot").Figure(layout="constrained")
         self.draw(move_data_to_device(batch, "cpu"), figure)
         return figure
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"spec": self.spec} if self.datasets else {}
+        state = super().state_dict() | ({"spec": self.spec} if self.datasets else {})
         if (trainer := self.trainer) and isinstance(trainer.train_dataloader, Loader):
             state["loader"] = trainer.train_dataloader.state_dict()
         return state
@@ -272,27 +317,78 @@ class BaseDataModule(LightningDataModule, ABC):
             self.use_saved_spec(state_dict["spec"])
         if (trainer := self._shared.running_trainer) and trainer.state.fn == "fit" and "loader" in state_dict:
             loader = self.loader("train")
-            resume.repair_checkpoint(trainer, state_dict["loader"], loader.state_dict(), len(loader))
+            # Version 0.1 noted settings such as the binarization only in the protocol.
+            saved = {"data settings": state_dict.get("spec", {}).get("protocol", {}), **state_dict["loader"]}
+            resume.repair_checkpoint(trainer, saved, loader.state_dict(), len(loader))
 
     def use_saved_spec(self, spec: dict[str, Any]) -> None:
-        """Serves the data with the symbols and statistics of a checkpoint's `spec`."""
-        self.adopt(spec)
-        self._spec = None
+        """Gives the data the symbols and statistics of a checkpoint's `spec`.
 
-    def _for_each_split(self, stage: str | None, action: Callable[[Split], None]) -> list[FileNotFoundError]:
-        if stage is not None:
-            one_of("The stage", stage, _SPLITS_OF_STAGE)
-        # Without a stage, a split that is not there is an error only for the stage that comes to need it.
-        missing = []
-        for split in _SPLITS_OF_STAGE[stage] if stage else _SPLITS:
+        If you call this, they stay. If a Trainer's run brought them, they stay as long as its model does.
+        """
+        trainer = self._shared.running_trainer
+        self._undo_saved_spec()
+        self._apply_saved_spec(spec, trainer.lightning_module if trainer else None)
+
+    def _apply_saved_spec(self, spec: dict[str, Any], model: object) -> None:
+        before = dict(vars(self))
+        self.adopt(spec)
+        replaced = {
+            name: before.get(name, _UNSET) for name, now in vars(self).items() if before.get(name, _UNSET) is not now
+        }
+        self._saved, self._spec = _SavedSpec(spec, model, replaced), None
+
+    def _undo_saved_spec(self) -> _SavedSpec | None:
+        saved, self._saved = self._saved, None
+        for name, value in saved.replaced.items() if saved else ():
+            vars(self)[name] = value
+            if value is _UNSET:
+                del vars(self)[name]
+        return saved
+
+    def _open_split(self, split: Split) -> None:
+        self._missing_splits.pop(split, None)
+        if split in self.datasets and self.datasets[split] is not self._opened.get(split, [None])[0]:
+            return  # the user has put a dataset of their own there
+        self.datasets.pop(split, None)
+        if (dataset := self.load_split(split)) is not None:
+            check_dataset(dataset, f"{type(self).__name__}.load_split({split!r})")
+            self._opened[split] = dataset, FileWatch(dataset.watched_files)
+            # In a fixed order, since `spec` describes the first: the split to predict may have no labels.
+            opened = {**self.datasets, split: dataset}
+            self.datasets = {name: opened[name] for name in SPLITS if name in opened}
+
+    def _suit_trainer(self, trainer: Trainer, stage: str | None) -> None:
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            raise ValueError(NO_OVERFIT_BATCHES)
+        if stage == "fit" and "val" not in self.datasets and self._limit_val_batches is None:
+            # The one way to fit without validation that draws no warning from Lightning.
+            self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+        for name in {"batch_size", "eval_batch_size"}.intersection(resume.tuned_options(trainer)):
+            setattr(self, name, getattr(self, name) or self.default_batch_size)  # the finder starts from a number
+            self._tuned_options += (name,)
+
+    def _for_each_split(self, stage: str | None, action: Callable[[Split], None]) -> dict[Split, FileNotFoundError]:
+        # Without a stage, a split that is not there is an error only for whatever comes to need it.
+        missing = {}
+        for split in splits_of(stage):
             try:
                 action(split)
             except FileNotFoundError as error:
                 if stage:
                     raise
-                missing.append(error)
-                log.info("Leaving out the %s split: %s", split, error)
+                missing[split] = error
         return missing
+
+    def _hook_result(self, hook: str, kind: type, result: _Result) -> _Result:
+        if not isinstance(result, kind):
+            raise TypeError(f"{type(self).__name__}.{hook} must return a {kind.__name__}, but gave {result!r:.80}.")
+        return result
+
+    def _loader_settings(self) -> dict[str, Any]:
+        steps = [*self.transforms, *self.train_transforms, *self.device_transforms]
+        settings = self._hook_result("resume_settings", dict, self.resume_settings())
+        return {"data settings": settings, "transforms": [describe_step(step) for step in steps]}
 
     def _training_seed(self) -> int:
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
@@ -301,20 +397,12 @@ class BaseDataModule(LightningDataModule, ABC):
         dataset = self.dataset(split)
         return training_examples(dataset, self.train_subset) if split == "train" else evaluation_examples(dataset)
 
-    def _pipeline(self, split: Split, device_transforms: list[Transform]) -> Pipeline:
+    def _pipeline(self, split: Split) -> Pipeline:
         return Pipeline(
-            self.steps(split),
+            self._hook_result("steps", Steps, self.steps(split)),
             transforms=self.transforms,
             train_transforms=self.train_transforms if split == "train" else [],
-            device_transforms=device_transforms,
+            device_transforms=self.device_transforms,
             seed=self._training_seed() if split == "train" else 0,
             split="test" if split == "predict" else split,  # so that predictions are of the images that were scored
-        )
-
-    def _fields(self) -> dict[str, dict[str, Any]]:
-        split, dataset = next(iter(self.datasets.items()))
-        # The last device transform may make something other than a batch; its input is described then.
-        whole, all_but_last = self.device_transforms, self.device_transforms[:-1]
-        return describe_fields(dataset, self._pipeline(split, whole)) or describe_fields(
-            dataset, self._pipeline(split, all_but_last)
         )

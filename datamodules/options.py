@@ -4,20 +4,30 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from batchwell.arguments import whole_number
+import numpy as np
+
+from batchwell.arguments import one_of, whole_number
 from batchwell.transforms.compose import Transform
 
 Split = Literal["train", "val", "test", "predict"]
+
+SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
+SPLITS_OF_STAGE: dict[str, tuple[Split, ...]] = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
 
 
 class LoaderOptions(TypedDict, total=False):
     """The keyword arguments of `BaseDataModule`, for subclasses to forward.
 
     Args:
-        batch_size: Examples a batch on each rank; by default the datamodule's own choice. Beside a
+        batch_size: Examples per batch on each rank; by default the datamodule's own choice. Beside a
             length budget it is a second ceiling, off by default.
         eval_batch_size: The same for validation, test and predict; by default `batch_size`.
-        num_workers: Worker processes. They never change a batch, and pay only for slow transforms.
+        num_workers: Worker processes. They never change a batch, and only help when transforms are slow.
         seed: Decides the order and noise of training; by default that of `seed_everything`, else 0.
             Splits and evaluation data do not depend on it.
         drop_last: Whether training drops its last few batches rather than make them smaller.
@@ -48,9 +58,21 @@ class LoaderOptions(TypedDict, total=False):
     cache_dir: str | Path | None
 
 
+def splits_of(stage: str | None) -> tuple[Split, ...]:
+    """The splits that a stage uses, or all of them."""
+    return SPLITS if stage is None else SPLITS_OF_STAGE[one_of("The stage", stage, SPLITS_OF_STAGE)]
+
+
+def only_loader_options(datamodule: object, options: LoaderOptions) -> LoaderOptions:
+    """Returns `**loader`, unless it holds another name, which a parent class might take for an option of its own."""
+    if unknown := sorted(options.keys() - LoaderOptions.__optional_keys__):
+        raise TypeError(f"{type(datamodule).__name__} has no option {unknown[0]!r}.")
+    return options
+
+
 def count_or_share(name: str, value: int | float) -> int | float:
     """Returns a count, or a share if `value` is a float, as a plain number."""
-    if not isinstance(value, float):
+    if not isinstance(value, float | np.floating):
         return whole_number(name, value)
     if not 0 < value <= 1:
         raise ValueError(f"{name} as a share must be above 0 and at most 1, but got {value}.")

@@ -1,10 +1,18 @@
 """The base class of the reference models, which size themselves from the data."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import deepcopy
+from types import FrameType
 from typing import Any, Literal
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from torch import Tensor
+from torchmetrics import Metric
+
+from batchwell.plain import without_numpy
 
 CHECKPOINT_VERSION = 1
 
@@ -28,6 +36,14 @@ class ReferenceModel(LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.spec: Spec | None = None
+        self._is_provisional = False  # built for scoring, and neither trained nor loaded since
+        self.register_load_state_dict_post_hook(_note_loaded_weights)  # type: ignore[no-untyped-call]
+
+    def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:
+        """Also turns NumPy's values into Python's, since a checkpoint that held them would not load."""
+        super().save_hyperparameters(*args, frame=frame or sys._getframe(1), **options)
+        self.hparams.update(without_numpy(dict(self.hparams)))
+        self._hparams_initial = deepcopy(self.hparams)  # what loggers record
 
     @abstractmethod
     def needs(self, spec: Spec) -> dict[str, Any]:
@@ -36,6 +52,9 @@ class ReferenceModel(LightningModule, ABC):
     @abstractmethod
     def build(self, spec: Spec) -> None:
         """Creates the layers. Statistics of the training split may be missing, if a checkpoint is to follow."""
+
+    def start_from_statistics(self, spec: Spec) -> None:
+        """Sets untrained weights from the training split's statistics. It runs after `build`, and before each fit."""
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -58,6 +77,7 @@ class ReferenceModel(LightningModule, ABC):
         needs = self.needs(spec)
         if self.spec is None or needs != self.needs(self.spec):
             self.build(spec)
+            self.start_from_statistics(spec)
         self.spec = spec
 
     def require_spec(self) -> Spec:
@@ -75,15 +95,30 @@ class ReferenceModel(LightningModule, ABC):
         if self.global_step == 0 or (interval and (self.global_step + 1) % interval == 0):
             self.log("train/loss", loss, prog_bar=True, batch_size=batch_size)
 
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        # Callbacks are set up before the model, and some, such as weight averaging, then copy or freeze its layers.
+        callbacks: list[Callback] = getattr(self.attached_trainer, "callbacks", [])
+        own_setup = [each for each in callbacks if type(each).setup is not Callback.setup]
+        if not all(isinstance(each, Checkpoint | ProgressBar) for each in own_setup):
+            callbacks[:] = [_BuildLayersFirst(), *(each for each in callbacks if type(each) is not _BuildLayersFirst)]
+        return []
+
     def setup(self, stage: str) -> None:
-        if self.spec is None:
-            self.use_spec(getattr(self._datamodule(), "spec", None))
-            self.require_spec()
-        else:
-            self._check_data()
+        self._size_from_data(stage)
+        self._check_data()
+        if stage == "fit":
+            self.start_from_statistics(getattr(self._datamodule(), "spec", {}))
+        for metric in (module for module in self.modules() if isinstance(module, Metric)):
+            # Scoring leaves inference tensors behind, which training's validation could not add to.
+            if any(isinstance(state, Tensor) and state.is_inference() for state in metric.metric_state.values()):
+                metric.reset()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["batchwell"] = {"version": CHECKPOINT_VERSION, "model": type(self).__name__, "spec": self.spec}
+        checkpoint["batchwell"] = {
+            "version": CHECKPOINT_VERSION,
+            "model": type(self).__name__,
+            "spec": without_numpy(self.spec),
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("batchwell")
@@ -111,9 +146,14 @@ class ReferenceModel(LightningModule, ABC):
     def _datamodule(self) -> Any:
         return getattr(self.attached_trainer, "datamodule", None)
 
+    def _size_from_data(self, stage: str) -> None:
+        if self.spec is None or self._is_provisional:
+            self.use_spec(getattr(self._datamodule(), "spec", None))
+            self._is_provisional = stage != "fit"
+
     def _check_data(self) -> None:
         datamodule, spec = self._datamodule(), self.require_spec()
-        if not hasattr(datamodule, "use_saved_spec"):
+        if not hasattr(datamodule, "use_saved_spec") or datamodule.spec is spec:
             return
         self.needs(datamodule.spec)  # data of another family is refused before it is shown this model's spec
         datamodule.use_saved_spec(spec)
@@ -140,3 +180,13 @@ class ReferenceModel(LightningModule, ABC):
                     f"The checkpoint holds a {saved_model} of another architecture: {name} is {there} there and "
                     f"{here} here. Use the model options that it was trained with, as in its run's config.yaml."
                 )
+
+
+class _BuildLayersFirst(Callback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(pl_module, ReferenceModel):
+            pl_module._size_from_data(stage)
+
+
+def _note_loaded_weights(model: ReferenceModel, incompatible_keys: object) -> None:
+    model._is_provisional = False

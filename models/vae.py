@@ -72,8 +72,8 @@ class VAE(ReferenceModel):
         one_of("num_layers", num_layers, (1, 2))
         one_of("objective", objective, get_args(Objective))
         one_of("schedule", schedule, ("stages", "cosine"))
-        self.hidden_sizes = hidden_sizes or [200, 100][:num_layers]
-        self.latent_sizes = latent_sizes or [100, 50][-num_layers:]
+        self.hidden_sizes = self.hparams["hidden_sizes"] or [200, 100][:num_layers]
+        self.latent_sizes = self.hparams["latent_sizes"] or [100, 50][-num_layers:]
         for name, sizes in (("hidden_sizes", self.hidden_sizes), ("latent_sizes", self.latent_sizes)):
             if len(sizes) != num_layers or min(sizes) < 1:
                 raise ValueError(
@@ -97,9 +97,11 @@ class VAE(ReferenceModel):
     def build(self, spec: Spec) -> None:
         self.image_shape = spec["fields"]["image"]["shape"]
         self.network = VAENetwork(math.prod(self.image_shape), self.hidden_sizes, self.latent_sizes)
+
+    def start_from_statistics(self, spec: Spec) -> None:
         bias = self.network.decoder.heads.bias
-        # The statistic is of the stored images, which a transform may have resized.
-        if len(spec.get("output_bias", ())) == len(bias):
+        # The statistic is of the stored images, which a transform may have resized. A bias of zeros is untrained.
+        if len(spec.get("output_bias", ())) == len(bias) and (bias.is_meta or not bias.any()):
             bias.detach().copy_(torch.tensor(spec["output_bias"]))
 
     @property

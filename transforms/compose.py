@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from batchwell.batch import Batch, num_examples
+from batchwell.plain import without_numpy
 from batchwell.transforms.noise import Noise
 
 
@@ -81,3 +82,13 @@ def require_batch(result: object, transform: object) -> None:
 def step_name(transform: object) -> str:
     """The name of a function, or of an instance's class."""
     return getattr(transform, "__name__", type(transform).__name__)
+
+
+def describe_step(transform: object) -> str:
+    """Its name and, for batchwell's own, its options. The attributes of any other may change as it runs."""
+    is_own = type(transform).__module__.startswith("batchwell.")
+    options = without_numpy(vars(transform)) if is_own else {}
+    shown = (
+        f"{name}={value}" for name, value in options.items() if isinstance(value, str | int | float) and name[0] != "_"
+    )
+    return f"{step_name(transform)}({', '.join(shown)})"

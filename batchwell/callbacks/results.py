@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.files import write_whole
+from batchwell.plain import without_numpy
 
 RESULTS_VERSION = 1
 
@@ -79,7 +80,7 @@ class ResultsWriter(Callback):
     def _protocol(self, trainer: Trainer, split: str) -> dict[str, Any]:
         data = getattr(getattr(trainer, "datamodule", None), "spec", {})
         model = trainer.lightning_module
-        protocol = {**data.get("protocol", {}), **getattr(model, "protocol", {})}
+        protocol = without_numpy({**data.get("protocol", {}), **getattr(model, "protocol", {})})
         departures = list(protocol.get("departures", []))
         if split in data.get("splits", {}):
             protocol["split_size"] = data["splits"][split]

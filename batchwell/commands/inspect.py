@@ -15,8 +15,9 @@ from batchwell.batch import Ragged
 from batchwell.commands.parsing import DataCLI, split_configs
 from batchwell.commands.run_folder import RunFolder
 from batchwell.datamodules.base import BaseDataModule
-from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example_lengths
 from batchwell.datamodules.options import Split
+from batchwell.errors import is_refusal, users_call
 from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
@@ -64,8 +65,8 @@ def _describe_split(datamodule: BaseDataModule, split: Split) -> dict[str, Any]:
 
 def _lengths(dataset: BatchDataset, batches: list[Indices]) -> list[Indices]:
     """The lengths in each batch. Where only reading tells them, those of the first batches stand in."""
-    if dataset.lengths is not None:
-        return [dataset.lengths[batch] for batch in batches]
+    if (lengths := example_lengths(dataset)) is not None:
+        return [lengths[batch] for batch in batches]
     fields = (next(iter(dataset.read(batch).values())) for batch in batches[:_BATCHES_TO_MEASURE])
     return [field.lengths.numpy() for field in fields if isinstance(field, Ragged)]
 
@@ -86,9 +87,13 @@ def _rate(datamodule: BaseDataModule, split: Split) -> float:
 
 
 def _save_picture(datamodule: BaseDataModule, split: Split, path: Path) -> str | None:
+    loader = datamodule.loader(split)
+    batch = loader.pipeline.preview(loader.dataset.batch(next(loader.sampler.requests(epoch=0)).indices))
     try:
-        figure = datamodule.plot(next(iter(datamodule.loader(split))))
-    except (ImportError, ValueError) as error:  # the rest of the report still stands
+        figure = datamodule.plot(batch)
+    except Exception as error:  # the rest of the report still stands, whatever transforms have made of the batch
+        if users_call(error) and not is_refusal(error):
+            raise
         log.warning("There is no picture. %s", error)
         return None
     with write_whole(path) as partial:

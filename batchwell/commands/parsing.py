@@ -35,6 +35,25 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ValueError(message) from ex
 
+    def instantiate_classes(self, *args: Any, **kwargs: Any) -> Any:
+        """Lets a constructor's error through. jsonargparse would bury its text among all the types that it tried."""
+        errors = []
+
+        def construct(kind: type, /, *arguments: Any, **options: Any) -> Any:
+            try:
+                return kind(*arguments, **options)
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        self.add_instantiator(construct, object)
+        try:
+            return super().instantiate_classes(*args, **kwargs)
+        except ValueError:
+            if not errors:
+                raise
+        raise errors[-1]  # any earlier ones came from types that did not fit
+
 
 class BatchwellCLI(LightningCLI):
     """Parses one command's arguments and instantiates its classes. Every command takes every config.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ActionYesNo
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
@@ -35,8 +34,6 @@ def main(command: str, args: Sequence[str]) -> None:
     folder = RunFolder.from_arguments(command, configs, flags)
     try:
         RunCLI(command, configs if command == "fit" else folder.evaluation_configs(configs), flags, folder).run()
-    except MisconfigurationException as error:
-        raise ValueError(error) from error
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
         log.warning("Stopped by SIGTERM.%s", " --ckpt_path last carries on." if command == "fit" else "")
         raise SystemExit(128 + signal.SIGTERM) from None

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 import numpy as np
 import torch
@@ -75,16 +75,21 @@ class BinarizedArrayDataModule(BaseDataModule):
         columns = self.columns(published_part(split))
         if columns is None:
             return None
-        whole = ImageDataset(columns)
+        source = self._sources[published_part(split)]
+        dataset = ImageDataset(columns)
+        dataset.watched_files = [Path(source).expanduser()] if isinstance(source, str | Path) else []
         if published_part(split) == "test":
-            return whole
-        if self.val_size >= len(whole):
-            raise ValueError(f"val_size={self.val_size} leaves none of the {len(whole)} images to train on. Lower it.")
-        rows = whole.rows
+            return dataset
+        if self.val_size >= len(dataset):
+            raise ValueError(
+                f"val_size={self.val_size} leaves none of the {len(dataset)} images to train on. Lower it."
+            )
+        rows = dataset.rows
         if self.shuffle_seed is not None:
             rows = np.random.RandomState(self.shuffle_seed).permutation(rows)  # the published splits need this one
         train, val = np.split(rows, [len(rows) - self.val_size])
-        return ImageDataset(columns, train if split == "train" else val)
+        dataset.rows = train if split == "train" else val
+        return dataset
 
     def steps(self, split: Split) -> Steps:
         has_transforms = self.transforms or (split == "train" and self.train_transforms)
@@ -97,6 +102,9 @@ class BinarizedArrayDataModule(BaseDataModule):
         protocol = {"dataset": self.name, "binarization": self.binarization, "val_size": self.val_size}
         statistics = {"output_bias": self.train_bias.flatten().tolist()} if "train" in self.datasets else {}
         return {"protocol": {**protocol, "departures": departures}, **statistics}
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {"binarization": self.binarization, "labels": self._images("train").label_digest}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         grid = image_grid(batch["image"][:100], columns=10)
@@ -114,14 +122,15 @@ class BinarizedArrayDataModule(BaseDataModule):
     @property
     def train_mean(self) -> Tensor:
         """Each pixel's mean grey value over the training split, in the shape of an image."""
-        dataset = self.train_dataset
-        assert isinstance(dataset, ImageDataset)
-        return torch.from_numpy(dataset.mean).float()
+        return torch.from_numpy(self._images("train").mean).float()
 
     @property
     def train_bias(self) -> Tensor:
         """The logit of `train_mean`, clipped first to [0.001, 0.999]: where a decoder's output bias starts."""
         return self.train_mean.double().logit(eps=0.001).float()
+
+    def _images(self, split: Split) -> ImageDataset:
+        return cast(ImageDataset, self.dataset(split))
 
 
 def published_part(split: Split) -> Part:

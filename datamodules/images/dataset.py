@@ -68,6 +68,11 @@ class ImageDataset(BatchDataset):
         images = self._column("image")
         return digest(*(digest(images[rows]).encode() for rows in self._row_blocks()))
 
+    @property
+    def label_digest(self) -> str:
+        """A digest of the columns beside the images."""
+        return digest(*(self._column(name)[self.rows] for name in self.columns if name != "image"))
+
     def _column(self, name: str) -> NDArray[Any]:
         column = self.columns[name]
         return column.array if isinstance(column, MappedArray) else column

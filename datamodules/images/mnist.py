@@ -11,7 +11,7 @@ from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part, 
 from batchwell.datamodules.images.dataset import Columns
 from batchwell.datamodules.images.idx import read_idx
 from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.transforms.images import Binarization
@@ -70,7 +70,7 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
         mirrors: list[str] | None = None,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(val_size=val_size, binarization=binarization, **loader)
+        super().__init__(val_size=val_size, binarization=binarization, **only_loader_options(self, loader))
         self.data_dir = data_folder(data_dir)
         files, folders = [*FILES["train"], *FILES["test"]], ["MNIST", "MNIST/raw", "raw"]
         self._files = PublishedFiles(files, self.data_dir, folders, self.cache_dir, download, mirrors)

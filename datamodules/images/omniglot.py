@@ -7,7 +7,7 @@ from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part
 from batchwell.datamodules.images.dataset import Columns
 from batchwell.datamodules.images.matlab import read_chardata
 from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.transforms.images import Binarization
@@ -54,7 +54,9 @@ class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
         mirrors: list[str] | None = None,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(val_size=val_size, shuffle_seed=shuffle_seed, binarization=binarization, **loader)
+        super().__init__(
+            val_size=val_size, shuffle_seed=shuffle_seed, binarization=binarization, **only_loader_options(self, loader)
+        )
         self.data_dir = data_folder(data_dir)
         self._files = PublishedFiles([CHARDATA], self.data_dir, ["OMNIGLOT"], self.cache_dir, download, mirrors)
 

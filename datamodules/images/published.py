@@ -101,10 +101,8 @@ class PublishedFiles:
             if file.parse(path)[1] != file.digest:
                 raise ValueError("wrong digest")
 
-        own = [Mirror(f"{folder.rstrip('/')}/{file.name}") for folder in self.mirrors or ()]
-        target = self.data_dir / self.folders[0] / file.name
-        failures = download(file.mirrors if self.mirrors is None else own, target, verify)
-        return [] if target.exists() else failures
+        own = None if self.mirrors is None else [Mirror(f"{url.rstrip('/')}/{file.name}") for url in self.mirrors]
+        return download(file.mirrors if own is None else own, self.data_dir / self.folders[0] / file.name, verify)
 
     def _parse(self, file: PublishedFile, folder: Path) -> None:
         path = self._find(file)

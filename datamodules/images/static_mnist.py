@@ -10,7 +10,7 @@ from batchwell.datamodules.images.arrays import BinarizedArrayDataModule
 from batchwell.datamodules.images.dataset import ImageDataset
 from batchwell.datamodules.images.matlab import matlab_to_amat
 from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.datamodules.storage.folders import data_folder
 
@@ -59,7 +59,7 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
         **loader: Unpack[LoaderOptions],
     ) -> None:
         # The threshold acts only on pixels that the user's transforms have made grey.
-        super().__init__(binarization="threshold", **loader)
+        super().__init__(binarization="threshold", **only_loader_options(self, loader))
         self.data_dir = data_folder(data_dir)
         files = list(FILES.values())
         self._files = PublishedFiles(files, self.data_dir, ["BinaryMNIST"], self.cache_dir, download, mirrors)
@@ -69,6 +69,9 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
 
     def load_split(self, split: Split) -> ImageDataset:
         return ImageDataset(self._files.open(_file_of(split)), sorted_by_class=_file_of(split) is FILES["test"])
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {}
 
     def describe(self) -> dict[str, Any]:
         protocol = {"dataset": self.name, "binarization": "fixed", "departures": self._files.departures()}

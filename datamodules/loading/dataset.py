@@ -1,15 +1,21 @@
 """Datasets that are read a whole batch at a time."""
 
+import inspect
 import operator
+import reprlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import Dataset
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch import Batch, Ragged, Sparse, num_examples
 
 Indices = NDArray[np.int64]
 
@@ -24,15 +30,16 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         read_ahead: How many batches a loader without workers reads ahead, on as many threads.
             That pays only if `read` is slow and releases the GIL.
         read_together: How many examples a loader without workers may read in one call, to cut into several batches.
-            That pays if much of the cost of `read` is the same for any number. The fields must be tensors, lists or
-            `Ragged` of one level, and neither they nor the datamodule's own host steps may depend on the
-            rest of an example's batch.
+            That pays if much of the cost of `read` is the same for any number. What `read` gives for an example must
+            then not depend on the others, as padding to the longest would.
+        watched_files: The files that it was made from. A loader warns if one has changed since `setup`.
     """
 
     lengths: Indices | None = None
     sorted_by_class = False
     read_ahead = 0
     read_together = 0
+    watched_files: Sequence[Path] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -41,14 +48,28 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
     def read(self, indices: Indices) -> Batch:
         """Returns the fields of these examples, compact and ragged, in memory that nothing else will write to."""
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Tells this data from other data of the same size, wherever its files lie. A resume compares it."""
         return ""
 
     def batch(self, indices: Indices) -> Batch:
         """Returns the fields of these examples, and their `index`."""
-        return {**self.read(indices), "index": torch.from_numpy(indices.astype(np.int64))}
+        fields, source = self.read(indices), f"{type(self).__name__}.read"
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"{source} must return a dict of fields, but gave a {type(fields).__name__}.")
+        for name, field in fields.items():
+            if not isinstance(field, Tensor | Ragged | Sparse | list | tuple):
+                raise TypeError(
+                    f"{source} gave the type {type(field).__name__} for {name!r}, but a field is a tensor, a Ragged, "
+                    "a Sparse or a list. Convert a NumPy array with torch.from_numpy."
+                )
+            if (count := num_examples(field) if getattr(field, "ndim", 1) else 0) != len(indices):
+                raise ValueError(
+                    f"{source} was asked for {len(indices)} example(s), but gave {count} of {name!r}. "
+                    "A field has one row per example; put sequences of unequal length in a Ragged."
+                )
+        return {**fields, "index": torch.from_numpy(indices.astype(np.int64))}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index, size = operator.index(index), len(self)
@@ -56,3 +77,29 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
             raise IndexError(f"There is no example {index} in a dataset of {size}.")
         fields = self.batch(np.array([index % size])).items()
         return {name: (field.to_list() if isinstance(field, Ragged | Sparse) else field)[0] for name, field in fields}
+
+
+def check_dataset(dataset: object, source: str) -> None:
+    """Refuses what `source` returned, unless it keeps the contract of `BatchDataset`."""
+    name = type(dataset).__name__
+    if not isinstance(dataset, BatchDataset):
+        raise TypeError(
+            f"{source} must return a BatchDataset or None, but gave a {name}. "
+            "To use a list or a PyTorch dataset as it is, pass it to SlotDataModule."
+        )
+    if not len(dataset):
+        raise ValueError(f"{source} gave an empty {name}. Return None if there is no such split.")
+    if callable(inspect.getattr_static(dataset, "fingerprint")):
+        raise TypeError(f"{name}.fingerprint is a method, but must be text. Make it a @property or an attribute.")
+    if dataset.lengths is not None:
+        lengths = np.asarray(dataset.lengths)
+        if lengths.shape != (len(dataset),) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
+            raise ValueError(
+                f"{name}.lengths must be an array of {len(dataset)} whole numbers from 0, one per example, "
+                f"but is {reprlib.repr(dataset.lengths)}."
+            )
+
+
+def example_lengths(dataset: BatchDataset) -> Indices | None:
+    """The dataset's `lengths` as int64. Plans negate them, which unsigned ones would not survive."""
+    return None if dataset.lengths is None else np.asarray(dataset.lengths).astype(np.int64, copy=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, Sparse
-from batchwell.datamodules.loading.dataset import BatchDataset
+from batchwell.datamodules.loading.dataset import BatchDataset, example_lengths
 from batchwell.datamodules.loading.pipeline import Pipeline
 
 
@@ -15,14 +15,12 @@ def describe_fields(dataset: BatchDataset, pipeline: Pipeline) -> dict[str, dict
     """Each field's `shape` without the batch axis, its `dtype` and its `form`.
 
     Two small batches go through the pipeline. An axis is None if it is ragged, padded, or differs between
-    them. The result is empty if the pipeline makes no batch.
+    them.
     """
-    lengths = dataset.lengths
+    lengths = example_lengths(dataset)
     pair = np.array([0, len(dataset) - 1] if lengths is None else [lengths.argmin(), lengths.argmax()])
     with torch.random.fork_rng(devices=[]):  # a user's own transform may draw from the global generator
-        small, large = (pipeline.on_device(pipeline.on_host(dataset.batch(rows), 0), 0) for rows in (pair[:1], pair))
-    if not isinstance(large, dict):
-        return {}
+        small, large = (pipeline.preview(dataset.batch(rows)) for rows in (pair[:1], pair))
     fields = {}
     for name in large:
         field, other = _describe(large, name), _describe(small, name)
@@ -38,8 +36,12 @@ def _describe(batch: Batch, name: str) -> dict[str, Any]:
     if isinstance(column, Ragged):
         shape = [*[None] * len(column.offsets), *column.values.shape[1:]]
         return {"shape": shape, "dtype": _dtype(column.values), "form": "ragged"}
+    if isinstance(column, np.ndarray):
+        return {"shape": list(column.shape[1:]), "dtype": str(column.dtype), "form": "array"}
     if not isinstance(column, Tensor):
-        return {"shape": [], "dtype": "str", "form": "list"}
+        is_list = isinstance(column, list | tuple) and len(column) > 0
+        kind = type(column[0] if is_list else column).__name__
+        return {"shape": [], "dtype": kind, "form": "list" if is_list else "value"}
     mask = batch.get(name if name.endswith("_mask") else f"{name}_mask")
     is_padded = isinstance(mask, Tensor) and column.shape[: mask.ndim] == mask.shape
     num_padded = mask.ndim - 1 if mask is not None and is_padded else 0

@@ -1,8 +1,9 @@
 """The loader, which yields finished batches to a Trainer and to a plain loop alike."""
 
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import CPU, Pipeline, pinned
 from batchwell.datamodules.loading.reading import read_ahead, read_together
 from batchwell.datamodules.loading.sampler import PlanSampler, Request
+from batchwell.errors import REFUSAL_TYPES, WorkerTraceback, is_refusal
+from batchwell.files import FileWatch
+from batchwell.plain import to_plain
 
 NO_OVERFIT_BATCHES = (
     "overfit_batches replaces the sampler, which batchwell's loaders cannot do without. "
@@ -26,13 +30,22 @@ class Loader(DataLoader[Any]):
     """Serves one split. It stores no position: while a Trainer fits with it, it asks that Trainer.
 
     Lightning builds a prediction loader anew from these arguments, so nothing may be set on it afterwards.
+    `settings` are the datamodule's part of what a resume compares.
     """
 
     dataset: BatchDataset
     sampler: PlanSampler
 
     def __init__(
-        self, dataset: BatchDataset, *, sampler: PlanSampler, pipeline: Pipeline, pin: bool | None, **options: Any
+        self,
+        dataset: BatchDataset,
+        *,
+        sampler: PlanSampler,
+        pipeline: Pipeline,
+        pin: bool | None,
+        watch: FileWatch,
+        settings: dict[str, Any],
+        **options: Any,
     ) -> None:
         if not isinstance(sampler, PlanSampler):
             raise ValueError(NO_OVERFIT_BATCHES)
@@ -40,6 +53,9 @@ class Loader(DataLoader[Any]):
         super().__init__(dataset, sampler=sampler, **options)
         self.pipeline = pipeline
         self.pin = pin
+        self.watch = watch
+        self.settings = settings
+        self._idle_workers: list[DataLoader[Any]] = []
 
     def set_epoch(self, epoch: int) -> None:
         """Names the epoch of the next pass, in a loop of your own."""
@@ -47,21 +63,22 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator, this runs at the first next(), by when Lightning has settled its counters.
-        fitting, trainer = self._fitting_trainer(), self.sampler.shared.running_trainer
-        requests = self.sampler.requests(*resume.position(fitting)) if fitting else iter(self.sampler)
+        self.watch.warn_of_changes()
+        requests, trainer = self._requests(), self.sampler.shared.running_trainer
         device = trainer.strategy.root_device if trainer else CPU
         pin = device.type == "cuda" if self.pin is None else self.pin and torch.cuda.is_available()
-        for epoch, batch in self._host_batches(requests, device, pin):
+        batches = self._read_in_workers(requests, pin) if self.num_workers else self._read_here(requests, device, pin)
+        for epoch, batch in batches:
             yield self.pipeline.on_device(batch, epoch, device, pin=pin)
 
     def state_dict(self) -> dict[str, Any]:
         """What must stay the same for a resume in mid-epoch. It holds no position."""
-        trainer = self.sampler.shared.trainer
-        return {
-            **self.sampler.settings,
-            "accumulate_grad_batches": trainer.accumulate_grad_batches if trainer else 1,
-            "data": f"{len(self.dataset)} examples {self.dataset.fingerprint}".strip(),
-        }
+        trainer, data = self.sampler.shared.trainer, f"{len(self.dataset)} examples {self.dataset.fingerprint}".strip()
+        if " at 0x" in data:
+            raise TypeError(f"{type(self.dataset).__name__}.fingerprint holds a memory address. Give a digest as text.")
+        accumulation = resume.accumulation(trainer, trainer.current_epoch) if trainer else 1
+        state = {**self.sampler.settings, "accumulate_grad_batches": accumulation, "data": data, **self.settings}
+        return dict(to_plain(state, "The loader's state"))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if trainer := self._fitting_trainer():
@@ -77,24 +94,18 @@ class Loader(DataLoader[Any]):
         trainer = self.sampler.shared.running_trainer
         return trainer if trainer and resume.is_fitting_with(trainer, self) else None
 
-    def _host_batches(
-        self, requests: Iterator[Request], device: torch.device, pin: bool
-    ) -> Iterator[tuple[int, Batch]]:
-        if self.num_workers:
-            workers = self._workers
-            workers.pin_memory = pin
-            workers.sampler.requests = requests  # type: ignore[attr-defined]
-            for result in workers:
-                if isinstance(result, Exception):
-                    raise result
-                yield result
-            return
+    def _requests(self) -> Iterator[Request]:
+        if (trainer := self._fitting_trainer()) is None:
+            return iter(self.sampler)
+        if not resume.is_trainers_pass(trainer):
+            return self.sampler.requests(trainer.current_epoch)
+        resume.catch_up_callbacks(trainer)
+        return self.sampler.requests(*resume.position(trainer))
 
-        # A user's transform must see the true batch, and on this thread: one that forks the global generator would
-        # race with the model.
-        transform_while_reading = not self.pipeline.host or (
-            self.dataset.read_together and not self.pipeline.has_user_steps
-        )
+    def _read_here(self, requests: Iterator[Request], device: torch.device, pin: bool) -> Iterator[tuple[int, Batch]]:
+        # Any other step must see the true batch, and on this thread: one that forks the global generator would race
+        # with the model.
+        transform_while_reading = self.pipeline.host_is_rowwise
 
         def read(request: Request) -> tuple[int, Batch]:
             batch = self.dataset.batch(request.indices)
@@ -113,8 +124,20 @@ class Loader(DataLoader[Any]):
         for epoch, batch in batches:
             yield epoch, batch if transform_while_reading else self.pipeline.on_host(batch, epoch)
 
-    @cached_property
-    def _workers(self) -> DataLoader[Any]:
+    def _read_in_workers(self, requests: Iterator[Request], pin: bool) -> Iterator[tuple[int, Batch]]:
+        # Persistent workers serve one pass at a time, so a second pass beside it gets its own.
+        workers = self._idle_workers.pop() if self._idle_workers else self._new_workers()
+        workers.pin_memory = pin
+        workers.sampler.requests = requests  # type: ignore[attr-defined]
+        try:
+            for result in workers:
+                if isinstance(result, _Failure):
+                    raise result.error from WorkerTraceback(result.traceback) if result.traceback else None
+                yield result
+        finally:
+            self._idle_workers = [workers]
+
+    def _new_workers(self) -> DataLoader[Any]:
         return DataLoader(
             _HostStage(self.dataset, self.pipeline),
             batch_size=None,
@@ -137,13 +160,21 @@ class _HostStage(Dataset[Any]):
         self.dataset = dataset
         self.pipeline = pipeline
 
-    def __getitem__(self, request: Request) -> tuple[int, Batch] | Exception:
+    def __getitem__(self, request: Request) -> "tuple[int, Batch] | _Failure":
         try:
             return request.epoch, self.pipeline.on_host(self.dataset.batch(request.indices), request.epoch)
-        except (ValueError, OSError) as error:
+        except REFUSAL_TYPES as error:
             if type(error).__module__ != "builtins":  # other types may not survive pickling
                 raise
-            return error  # if raised here, its message would come back buried in a traceback
+            return _Failure(error, None if is_refusal(error) else traceback.format_exc())
+
+
+@dataclass
+class _Failure:
+    """An error on its way out of a worker. If it were raised there, its message would be buried in a traceback."""
+
+    error: Exception
+    traceback: str | None
 
 
 class _Relay:

@@ -8,8 +8,9 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from batchwell.batch import Batch
-from batchwell.transforms.compose import Compose, Transform, require_batch
+from batchwell.batch import Batch, Ragged
+from batchwell.transforms.compose import Compose, RandomTransform, Transform, require_batch
+from batchwell.transforms.images import Binarize
 from batchwell.transforms.noise import Noise
 
 CPU = torch.device("cpu")
@@ -23,7 +24,8 @@ class Steps(NamedTuple):
         after: On the host, after the user's `transforms` and `train_transforms`.
         decode: On the device, before the user's `device_transforms`. A step that has a method
             `sized_for(batch)` is shown the batch before the move, and the step that it returns runs
-            in its place. That way it need not wait for the device to learn a size.
+            in its place, unless an earlier step has changed any lengths. That way it need not wait for
+            the device to learn a size.
     """
 
     before: Sequence[Transform] = ()
@@ -44,9 +46,13 @@ class Pipeline:
         seed: int,
         split: str,
     ) -> None:
+        for name, group in steps._asdict().items():
+            if not isinstance(group, Sequence):
+                raise TypeError(f"Steps.{name} takes a list of transforms, but got {group!r}. Put it in brackets.")
         groups = {"before": steps.before, "transforms": transforms, "train": train_transforms, "after": steps.after}
         self.host = {name: Compose(group) for name, group in groups.items() if group}
-        self.has_user_steps = bool(transforms or train_transforms)
+        # Such steps give the same result for several batches joined, and on any thread.
+        self.host_is_rowwise = all(type(step) is Binarize for group in groups.values() for step in group)
         self.decode = list(steps.decode)
         self.device_transforms = Compose(device_transforms)
         self.key = (seed, split)
@@ -62,15 +68,38 @@ class Pipeline:
 
     def on_device(self, batch: Batch, epoch: int, device: torch.device = CPU, *, pin: bool = False) -> Any:
         """The part that the main process does."""
-        index = batch["index"]  # noise is drawn on the host, so it keeps the host's copy
-        decode = [step.sized_for(batch) if hasattr(step, "sized_for") else step for step in self.decode]
-        if device.type != "cpu" or pin:
-            batch = _move(pinned(batch) if pin else batch, device)
-        if decode:
-            batch = Compose(decode)(batch, Noise(index, (*self.key, epoch, "decode")))
-        if self.device_transforms.transforms:
-            return self.device_transforms(batch, Noise(index, (*self.key, epoch, "device")))
-        return batch
+        noise = Noise(batch["index"], (*self.key, epoch, "device"))  # drawn on the host, from the host's index
+        decoded = self._decode(batch, epoch, device, pin)
+        return self.device_transforms(decoded, noise) if self.device_transforms.transforms else decoded
+
+    def preview(self, batch: Batch) -> Batch:
+        """A batch finished on the CPU. If the last device transform makes something else of it, this is its input."""
+        batch = self.on_host(batch, 0)
+        if isinstance(finished := self.on_device(batch, 0), dict):
+            return finished
+        all_but_last = Compose(self.device_transforms.transforms[:-1])
+        return dict(all_but_last(self._decode(batch, 0, CPU, False), Noise(batch["index"], (*self.key, 0, "device"))))
+
+    def _decode(self, host: Batch, epoch: int, device: torch.device, pin: bool) -> Batch:
+        moved = _move(pinned(host) if pin else host, device) if device.type != "cpu" or pin else host
+        if not self.decode:
+            return moved
+        steps = [_Presized(step, host, moved) if hasattr(step, "sized_for") else step for step in self.decode]
+        decoded: Batch = Compose(steps)(moved, Noise(host["index"], (*self.key, epoch, "decode")))
+        return decoded
+
+
+class _Presized(RandomTransform):
+    """Gives a step the host's sizes, as long as the batch still has the very offsets that were moved."""
+
+    def __init__(self, step: Any, host: Batch, moved: Batch) -> None:
+        self.step, self.host, self.moved = step, host, moved
+
+    def __call__(self, batch: Batch, noise: Noise) -> Any:
+        ragged = ((field, self.moved.get(name)) for name, field in batch.items() if isinstance(field, Ragged))
+        is_unchanged = all(field.offsets is getattr(moved, "offsets", None) for field, moved in ragged)
+        step = self.step.sized_for(self.host) if is_unchanged else self.step
+        return step(batch, noise) if isinstance(step, RandomTransform) else step(batch)
 
 
 def pinned(batch: Batch) -> Batch:

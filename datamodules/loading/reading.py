@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.sampler import Request
 
 Read = Callable[[Request], tuple[int, Batch]]
@@ -42,7 +42,15 @@ def read_together(read: Read, requests: Iterator[Request], num_examples: int) ->
 
 
 def _rows(field: Any, start: int, stop: int) -> Any:
-    if not isinstance(field, Ragged):
+    """Consecutive examples of a field. Unlike `select`, this copies no values."""
+    if not isinstance(field, Ragged | Sparse):
         return field[start:stop]
-    offsets = field.offsets[0].numpy()[start : stop + 1]
-    return Ragged(field.values[offsets[0] : offsets[-1]], (torch.from_numpy(offsets - offsets[0]),))
+    levels = []
+    for level in field.offsets if isinstance(field, Ragged) else (*field.offsets, field.row_offsets):
+        bounds = level.numpy()[start : stop + 1]
+        start, stop = bounds[0], bounds[-1]
+        levels.append(torch.from_numpy(bounds - start))
+    if isinstance(field, Ragged):
+        return Ragged(field.values[start:stop], tuple(levels))
+    weights = None if field.weights is None else field.weights[start:stop]
+    return Sparse(field.indices[start:stop], weights, levels[-1], field.num_columns, tuple(levels[:-1]))

@@ -31,10 +31,12 @@ class SharedState:
     Attributes:
         trainer: The last Trainer that the datamodule was given to.
         next_epoch: The epoch of the next pass over the training data, when no Trainer says which.
+        simulated_rank: A rank and a world size that stand in for the real ones, in a check.
     """
 
     trainer: Trainer | None = None
     next_epoch: int = 0
+    simulated_rank: tuple[int, int] | None = None
 
     @property
     def running_trainer(self) -> Trainer | None:
@@ -43,6 +45,8 @@ class SharedState:
 
     def rank_and_world_size(self) -> tuple[int, int]:
         """Asked at the moment of use, since a loader may be made before the processes are joined."""
+        if self.simulated_rank:
+            return self.simulated_rank
         if trainer := self.running_trainer:
             return trainer.global_rank, trainer.world_size
         return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
@@ -64,6 +68,7 @@ class PlanSampler(DistributedSampler[Request]):
         self.seed = seed if self.training else 0
         self.drop_last = drop_last and self.training
         self._last_plan: tuple[int, int, Plan] | None = None
+        self._num_planned: int | None = None
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -121,6 +126,7 @@ class PlanSampler(DistributedSampler[Request]):
             plan = self.batching.shuffled(self.examples, np.random.default_rng([self.seed, _SHUFFLE, epoch]))
         else:
             plan = self.batching.in_order(self.examples)
+        self._check_plan(plan)
         plan = (self.batching.drop_last if self.drop_last else self.batching.even_out)(plan, world_size)
         if plan.num_batches == 0:
             raise ValueError(
@@ -133,6 +139,20 @@ class PlanSampler(DistributedSampler[Request]):
                 "Set drop_last=True, or make the batches larger."
             )
         return plan
+
+    def _check_plan(self, plan: Plan) -> None:
+        rule = type(self.batching).__name__
+        if not isinstance(plan, Plan):
+            raise TypeError(f"{rule} must return a Plan, as Plan.cut(order, sizes) does, not a {type(plan).__name__}.")
+        planned = np.bincount(plan.order[plan.bounds[0] : plan.bounds[-1]])
+        if not np.array_equal(planned, np.bincount(self.examples)) or np.diff(plan.bounds).min() < 1:
+            raise ValueError(f"{rule} must put each example in exactly one batch, and leave no batch empty.")
+        if self._num_planned not in (None, plan.num_batches):
+            raise ValueError(
+                f"{rule} made {self._num_planned} batches in one epoch and {plan.num_batches} in another. "
+                "Lightning reads that number once, so it must stay the same."
+            )
+        self._num_planned = plan.num_batches
 
 
 def training_examples(dataset: BatchDataset, subset: int | float | None) -> Indices:

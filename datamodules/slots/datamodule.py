@@ -11,6 +11,7 @@ from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import Steps
+from batchwell.datamodules.loading.plan import Batching, FixedSize
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.slots.cache import FORMAT_VERSION, StoredSlots, write_columns
 from batchwell.datamodules.slots.picture import draw_slots
@@ -82,12 +83,19 @@ class SlotDataModule(BaseDataModule):
         split = self._source_split(split)
         source = self.sources.get(split)
         if isinstance(source, Path):
-            return StoredSlots(self._cache_entry(split, source).open(), self.slots, self.length_slot)
+            stored = StoredSlots(self._cache_entry(split, source).open(), self.slots, self.length_slot)
+            stored.watched_files = [source]
+            return stored
         length_slot = self.length_slot if self.max_frames else None
         return None if source is None else CollatedDataset(source, self.slots, split, length_slot)
 
     def steps(self, split: Split) -> Steps:
         return Steps(decode=[Pad()] if self.pad else [])
+
+    def batching(self, split: Split, batch_size: int | None) -> Batching:
+        if self.dataset(split).lengths is None:  # examples to predict need not have the length slot
+            return FixedSize(batch_size or self.default_batch_size)
+        return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
         protocol = {"dataset": "slots", "departures": ["These are the user's own examples, not a published benchmark."]}

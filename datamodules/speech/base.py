@@ -13,7 +13,7 @@ from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import LoaderOptions, Split, splits_of
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
 from batchwell.datamodules.speech.cache import VERSION, Statistics, StoredUtterances, Utterance, write_utterances
 from batchwell.datamodules.speech.dataset import SpeechDataset
@@ -77,7 +77,7 @@ class BaseSpeechDataModule(BaseDataModule):
         one_of("closing_rule", closing_rule, ("ceiling", "floor"))
         self.max_frames = None if max_frames is None else whole_number("max_frames", max_frames)
         self.closing_rule, self.normalize, self.alignments, self.pad = closing_rule, normalize, alignments, pad
-        self._adopted: dict[str, Any] = {}
+        self._from_checkpoint: dict[str, Any] = {}
         self._training: StoredUtterances | None = None
 
     @abstractmethod
@@ -107,7 +107,7 @@ class BaseSpeechDataModule(BaseDataModule):
     @property
     def phones(self) -> list[str]:
         """The symbol of each label: a checkpoint's, else those declared, else those of the training split."""
-        if phones := self._adopted.get("phones") or self.declared_phones():
+        if phones := self._from_checkpoint.get("phones") or self.declared_phones():
             return list(phones)
         # Without a training split these stand in until a checkpoint brings its own.
         known = [self._training] if self._training else [self._speech(split).stored for split in self.datasets]
@@ -119,7 +119,7 @@ class BaseSpeechDataModule(BaseDataModule):
     def statistics(self) -> Statistics | None:
         """The `mean` and `std` that features are normalised by: a checkpoint's, else those of the training split."""
         own = self._training.statistics if self._training else None
-        return self._adopted.get("statistics") or self.declared_statistics() or own if self.normalize else None
+        return self._from_checkpoint.get("statistics") or self.declared_statistics() or own if self.normalize else None
 
     def prepare_data(self) -> None:
         super().prepare_data()
@@ -143,19 +143,24 @@ class BaseSpeechDataModule(BaseDataModule):
             return None
         if self.alignments and stored.positions is None:
             raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
-        if split == "train":
-            self._training = stored
-        elif self._training is None and self._needs_training_split():
-            with suppress(FileNotFoundError, IncompleteCorpusError):
-                self._training = self._open("train")
         has_host_steps = bool(self.transforms or (split == "train" and self.train_transforms))
         return SpeechDataset(stored, alignments=self.alignments, padded=self.pad and not has_host_steps)
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
+        self._training = None
+        if "train" in self.datasets:
+            self._training = self._speech("train").stored
+        elif self._needs_training_split():
+            with suppress(FileNotFoundError, IncompleteCorpusError):
+                self._training = self._open("train")
         self._configure_datasets()
+        # A split that is open from an earlier stage has its say only when it is used.
+        for split in self.datasets.keys() & splits_of(stage):
+            if reason := self._unknown_symbol(split):
+                raise ValueError(reason)
 
-    def adopt(self, spec: dict[str, Any]) -> None:
+    def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         if "feature_options" not in spec:
             return
         saved, own = dict(spec["feature_options"]), self._all_feature_options()
@@ -164,7 +169,7 @@ class BaseSpeechDataModule(BaseDataModule):
         if changed := [name for name in {**saved, **own} if saved.get(name) != own.get(name)]:
             there, here = (", ".join(f"{name}={side.get(name)}" for name in changed) for side in (saved, own))
             raise ValueError(f"The checkpoint was trained on data with {there}, but this has {here}. Use its options.")
-        self._adopted = {name: spec[name] for name in ("phones", "scored_as", "statistics")}
+        self._from_checkpoint = {name: spec[name] for name in ("phones", "scored_as", "statistics")}
         self._configure_datasets()
 
     def steps(self, split: Split) -> Steps:
@@ -184,12 +189,15 @@ class BaseSpeechDataModule(BaseDataModule):
         return {
             "phones": self.phones,
             "phone_set": self.phone_set,
-            "scored_as": self._adopted.get("scored_as") or self.scored_as(),
+            "scored_as": self._from_checkpoint.get("scored_as") or self.scored_as(),
             "feature_options": options,
             "statistics": self.statistics,
             "feature_steps": record_steps([*self.transforms, *self.device_transforms]),
             "protocol": {**self.describe_protocol(), "features": options},
         }
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {"the recordings' digest": self._speech("train").stored.contents, "alignments": self.alignments}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.phones, self.feature_options)
@@ -199,7 +207,7 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def _needs_training_split(self) -> bool:
         needs_statistics = self.normalize and self.declared_statistics() is None
-        return not self._adopted and (needs_statistics or self.declared_phones() is None)
+        return not self._from_checkpoint and (needs_statistics or self.declared_phones() is None)
 
     def _stored_normalization(self, split: Split) -> Statistics | Literal["own"] | None:
         # The other splits are stored as they are, so that their entries do not depend on the training split.
@@ -216,21 +224,26 @@ class BaseSpeechDataModule(BaseDataModule):
     def _speech(self, split: Split) -> SpeechDataset:
         return cast(SpeechDataset, self.dataset(split))
 
+    def _fold(self, symbol: str) -> str | None:
+        return fold(symbol, self.phone_set) if self.phone_set else symbol
+
+    def _unknown_symbol(self, split: Split) -> str | None:
+        known = dict.fromkeys(self.phones)
+        for symbol in self._speech(split).stored.symbols:
+            if (folded := self._fold(symbol)) is not None and folded not in known:
+                return (
+                    f"{self.locate(split, symbol)} has the symbol {folded!r}, which is not among the "
+                    f"{len(known)} of {'the checkpoint' if self._from_checkpoint else 'the training data'}: "
+                    f"{' '.join(known):.400}. Correct it, or train with phones that list it."
+                )
+        return None
+
     def _configure_datasets(self) -> None:
-        statistics, numbers = self.statistics, {phone: number for number, phone in enumerate(self.phones)}
+        numbers: dict[str | None, int] = {phone: number for number, phone in enumerate(self.phones)}
+        no_training_split = _NO_TRAINING_SPLIT if self._training is None and self._needs_training_split() else None
         for split in self.datasets:
             dataset = self._speech(split)
-            labels: dict[str, int | None] = {}
-            for symbol in dataset.stored.symbols:
-                folded = fold(symbol, self.phone_set) if self.phone_set else symbol
-                if folded is not None and folded not in numbers:
-                    raise ValueError(
-                        f"{self.locate(split, symbol)} has the symbol {folded!r}, which is not among the "
-                        f"{len(numbers)} of {'the checkpoint' if self._adopted else 'the training data'}: "
-                        f"{' '.join(numbers):.400}. Correct it, or train with phones that list it."
-                    )
-                labels[symbol] = None if folded is None else numbers[folded]
-            dataset.configure(labels, statistics)
-            dataset.unusable_reason = (
-                _NO_TRAINING_SPLIT if self._training is None and self._needs_training_split() else None
+            dataset.configure(
+                {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.stored.symbols}, self.statistics
             )
+            dataset.unusable_reason = self._unknown_symbol(split) or no_training_split

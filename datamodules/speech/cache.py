@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
 from batchwell.datamodules.storage.cache import digest
 
-VERSION = 1
+VERSION = 2
 UNALIGNED = -1
 _BLOCK_FRAMES = 4096
 _LEAST_STD = 1e-5  # a feature that varies less is constant, and is left unscaled
@@ -26,12 +26,14 @@ class Utterance(NamedTuple):
         id: Its name.
         features: float32 `[T, D]`.
         symbols: Its labels.
+        source_digest: Of what the features were made from. Their own last bits differ between processors.
         positions: For each frame, the number of its label in `symbols` or `UNALIGNED`; None without an alignment.
     """
 
     id: str
     features: NDArray[np.float32]
     symbols: list[str]
+    source_digest: str
     positions: NDArray[np.int64] | None = None
 
 
@@ -43,12 +45,13 @@ def write_utterances(
     frame_counts, label_counts, labels, positions = [], [], [], []
     numbers: dict[str, int] = {}
     sums = squares = np.zeros(1)
-    frames = ArrayWriter(folder / "features.npy")
-    for name, features, symbols, alignment in utterances:
+    contents, frames = "", ArrayWriter(folder / "features.npy")
+    for name, features, symbols, source_digest, alignment in utterances:
         frames.append(features)
         precise = features.astype(np.float64)
         sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
         ids.append(name)
+        contents = digest(contents.encode(), source_digest.encode(), b"" if alignment is None else alignment)
         frame_counts.append(len(features))
         label_counts.append(len(symbols))
         labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]
@@ -65,7 +68,7 @@ def write_utterances(
         np.save(folder / f"{name}.npy", np.array(values, np.int64))
     if positions:
         np.save(folder / "positions.npy", np.concatenate(positions))
-    facts = {"ids": ids, "symbols": list(numbers), "statistics": statistics, "applied": applied}
+    facts = {"ids": ids, "symbols": list(numbers), "statistics": statistics, "applied": applied, "contents": contents}
     (folder / "utterances.json").write_text(json.dumps(facts), encoding="utf-8")
 
 
@@ -82,6 +85,7 @@ class StoredUtterances:
         positions: For each frame, the position of its label within its utterance, if there are alignments.
         statistics: Those of the features as they were given.
         applied: The statistics that the stored features have been normalised by, if any.
+        contents: A digest of the recordings and their alignments.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -90,6 +94,7 @@ class StoredUtterances:
         self.symbols: list[str] = facts["symbols"]
         self.statistics: Statistics = facts["statistics"]
         self.applied: Statistics | None = facts["applied"]
+        self.contents: str = facts["contents"]
         self.features = MappedArray(folder / "features.npy")
         self.positions = MappedArray(folder / "positions.npy") if (folder / "positions.npy").exists() else None
         self.frame_counts, self.label_counts, self.labels = (

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
 from batchwell.datamodules.speech.cache import Utterance
+from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.front_end import FrontEnd
 from batchwell.datamodules.speech.manifest import Recording, read_manifest
+from batchwell.datamodules.storage.cache import digest
 
 
 class SpeechDataModule(BaseSpeechDataModule):
@@ -53,7 +55,9 @@ class SpeechDataModule(BaseSpeechDataModule):
         pad: bool = True,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(max_frames, closing_rule, normalize, alignments=False, pad=pad, **loader)
+        super().__init__(
+            max_frames, closing_rule, normalize, alignments=False, pad=pad, **only_loader_options(self, loader)
+        )
         given = {"train": train, "val": val, "test": test, "predict": predict or test}
         self.manifests = {split: Path(path).expanduser() for split, path in given.items() if path}
         if not self.manifests:
@@ -67,6 +71,11 @@ class SpeechDataModule(BaseSpeechDataModule):
 
     def declared_phones(self) -> list[str] | None:
         return self._phones
+
+    def load_split(self, split: Split) -> SpeechDataset | None:
+        if (dataset := super().load_split(split)) is not None:
+            dataset.watched_files = [self.manifests[split]]
+        return dataset
 
     def source(self, split: Split) -> Source | None:
         if split not in self.manifests:
@@ -90,6 +99,6 @@ class SpeechDataModule(BaseSpeechDataModule):
             samples = read_audio(
                 recording.audio, self.sample_rate, offset=recording.offset, duration=recording.duration
             )
-            return Utterance(recording.id, self.front_end(samples, recording.audio), recording.symbols)
+            return Utterance(recording.id, self.front_end(samples, recording.audio), recording.symbols, digest(samples))
         except ValueError as error:
             raise ValueError(f"{recording.place}: {error}") from error

@@ -11,6 +11,7 @@ from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, StoredUtterances
+from batchwell.datamodules.storage.arrays import gather_ragged
 from batchwell.offsets import array_offsets, gather_rows
 from batchwell.transforms.pad import IGNORED_LABEL
 
@@ -24,7 +25,7 @@ class SpeechDataset(BatchDataset):
         padded: Whether `batch` pads as it gathers, which saves the second copy that `Pad` would make.
 
     Attributes:
-        unusable_reason: What the datamodule could not find out without a training split or a checkpoint, as a message.
+        unusable_reason: Why it cannot be read with the symbols and statistics at hand, as a message.
     """
 
     lengths: Indices
@@ -57,10 +58,9 @@ class SpeechDataset(BatchDataset):
 
     def read(self, indices: Indices) -> Batch:
         rows, frame_offsets = gather_rows([self._frame_starts], indices)
-        label_rows, label_offsets = gather_rows([self._label_starts], indices)
         fields = {
             "features": Ragged(self._frames(rows), frame_offsets),
-            "phonemes": Ragged(torch.from_numpy(self._labels[label_rows]), label_offsets),
+            "phonemes": gather_ragged(self._labels, self._label_starts, indices),
         }
         if self.alignments:
             for name, values in self._framewise(rows, np.repeat(indices, self.lengths[indices])).items():

@@ -55,7 +55,7 @@ def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
     return [
         {
             "name": step_name(step),
-            "options": _plain(vars(step)) if type(step) in _REPEATABLE.values() else None,
+            "options": dict(vars(step)) if type(step) in _REPEATABLE.values() else None,
         }
         for step in steps
         if type(step) not in _STEPS_THAT_KEEP_FEATURES and getattr(step, "field", "features") == "features"
@@ -70,8 +70,3 @@ def repeat_steps(records: Sequence[dict[str, Any]]) -> list[Transform]:
             "Pass the run's transforms and device_transforms again."
         )
     return [_REPEATABLE[record["name"]](**record["options"]) for record in records]
-
-
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    # A checkpoint that holds a NumPy scalar does not load with weights_only.
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}

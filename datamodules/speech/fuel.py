@@ -12,6 +12,7 @@ from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule,
 from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, Utterance
 from batchwell.datamodules.speech.fuel_hdf5 import FuelHeader, read_header, read_utterances
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, fold, phones_of
+from batchwell.datamodules.storage.cache import digest
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["dev", "valid", "val"], "test": ["test"], "predict": ["test"]}
 _BOUNDARIES = ("<start>", "<end>", "<stop>", "<s>", "</s>", "<bos>", "<eos>")
@@ -101,4 +102,5 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
             kept = is_phone[labels]
             if positions is not None:
                 positions = np.append(np.where(kept, kept.cumsum() - 1, UNALIGNED), UNALIGNED)[positions]
-            yield Utterance(f"{name}_{row}", features, [symbols[label] for label in labels[kept]], positions)
+            phones = [symbols[label] for label in labels[kept]]
+            yield Utterance(f"{name}_{row}", features, phones, digest(features), positions)

@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from batchwell.batch import Ragged
+from batchwell.offsets import gather_rows
 
 
 class MappedArray:
@@ -29,9 +33,13 @@ class ArrayWriter:
 
     def __init__(self, path: Path) -> None:
         self.path, self.length = path, 0
+        self._layout: tuple[np.dtype[Any], tuple[int, ...]] | None = None
 
     def append(self, rows: NDArray[Any]) -> None:
         """Adds rows. The file is complete after each call."""
+        if self.length and (rows.dtype, rows.shape[1:]) != self._layout:
+            raise ValueError(f"{self.path.name} holds rows of {self._layout}, not {rows.dtype, rows.shape[1:]}.")
+        self._layout = (rows.dtype, rows.shape[1:])
         with self.path.open("r+b" if self.length else "wb") as file:
             self.length += len(rows)
             # NumPy leaves room in a header for the first axis to grow, so each one fits over the last.
@@ -39,3 +47,9 @@ class ArrayWriter:
             np.lib.format.write_array_header_1_0(file, header)
             file.seek(0, os.SEEK_END)
             file.write(rows.tobytes())
+
+
+def gather_ragged(values: NDArray[Any], offsets: NDArray[np.int64], indices: NDArray[np.int64]) -> Ragged:
+    """Copies sequences into a batch. Sequence `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    rows, gathered = gather_rows([offsets], indices)
+    return Ragged(torch.from_numpy(values.take(rows, axis=0)), gathered)

@@ -12,6 +12,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from batchwell.plain import to_plain
+
 _MANIFEST = "manifest.json"
 
 
@@ -30,10 +32,14 @@ class CacheEntry:
     """
 
     def __init__(
-        self, cache_dir: Path, kind: str, *, version: int, sources: Iterable[Path] = (), options: Any = None
+        self, cache_dir: str | Path, kind: str, *, version: int, sources: Iterable[str | Path] = (), options: Any = None
     ) -> None:
-        self._recipe = {"version": version, "options": options, "sources": [_stamp(path) for path in sources]}
-        self.folder = cache_dir / kind / digest(json.dumps(self._recipe, sort_keys=True).encode())
+        self._recipe = {
+            "version": version,
+            "options": to_plain(options, "options"),
+            "sources": [_stamp(Path(path)) for path in sources],
+        }
+        self.folder = Path(cache_dir, kind) / digest(json.dumps(self._recipe, sort_keys=True).encode())
 
     def is_built(self) -> bool:
         """Whether every file is there at its full size, which a cleaner of scratch disks may have undone."""
@@ -57,7 +63,11 @@ class CacheEntry:
             try:
                 partial.mkdir()
                 write(partial)
-                sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+                sizes = {
+                    path.relative_to(partial).as_posix(): path.stat().st_size
+                    for path in partial.rglob("*")
+                    if path.is_file()
+                }
                 (partial / _MANIFEST).write_text(json.dumps({**self._recipe, "sizes": sizes}), encoding="utf-8")
                 partial.rename(self.folder)
             except OSError as error:

@@ -1,16 +1,23 @@
 """Verified downloads."""
 
+import gzip
 import logging
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
+from batchwell.datamodules.storage.retries import tries
 from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 20
+_FIRST_WAIT_S = 0.5
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Mirror(NamedTuple):
@@ -23,28 +30,54 @@ class Mirror(NamedTuple):
 def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], None]) -> list[str]:
     """Tries the mirrors in turn, until one gives a file for which `verify` raises no ValueError.
 
-    Returns:
-        Why each mirror that was tried failed. `target` exists only if one succeeded.
-    """
-    import pooch
+    Those whose failure may pass get further rounds, after a wait that doubles.
 
-    fetch = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=_TIMEOUT_S)
-    failures = []
-    for mirror in mirrors:
-        log.info("Downloading %s", mirror.url)
-        try:
-            with write_whole(target) as partial:
-                fetch(mirror.url, str(partial), None)
-                if mirror.convert:
-                    mirror.convert(partial)
-                verify(partial)
-        except (OSError, ValueError) as error:  # the errors of requests are OSErrors
-            failures.append(f"{mirror.url}: {_reason(error)}")
-        else:
-            return failures
+    Returns:
+        Why each mirror failed, or nothing if one succeeded. `target` exists only then.
+    """
+    failures, pending = {}, list(mirrors)
+    for _ in tries(_FIRST_WAIT_S):
+        for mirror in list(pending):
+            try:
+                _fetch(mirror, target, verify)
+            except (OSError, ValueError) as error:  # the errors of requests are OSErrors
+                failures[mirror.url] = f"{mirror.url}: {_reason(error)}"
+                if not _may_pass(error):
+                    pending.remove(mirror)
+            else:
+                return []
+        if not pending:
+            break
     with suppress(OSError):
         target.parent.rmdir()  # only if it is empty
-    return failures
+    return list(failures.values())
+
+
+def _fetch(mirror: Mirror, target: Path, verify: Callable[[Path], None]) -> None:
+    import pooch
+
+    log.info("Downloading %s", mirror.url)
+    with write_whole(target) as partial:
+        if mirror.url.startswith("file:"):
+            shutil.copyfile(url2pathname(urlsplit(mirror.url).path), partial)
+        else:
+            pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=_TIMEOUT_S)(mirror.url, str(partial), None)
+        # A server may send a .gz file as `Content-Encoding: gzip`, and it then arrives unpacked.
+        if target.suffix == ".gz" and not (content := partial.read_bytes()).startswith(b"\x1f\x8b"):
+            partial.write_bytes(gzip.compress(content, compresslevel=1))
+        if mirror.convert:
+            mirror.convert(partial)
+        verify(partial)
+
+
+def _may_pass(error: Exception) -> bool:
+    from requests import exceptions
+
+    if isinstance(error, exceptions.HTTPError):
+        return error.response is not None and error.response.status_code in _PASSING_STATUSES
+    # A host that never answered has had its wait, and a bad certificate stays bad.
+    broken = (exceptions.ConnectionError, exceptions.ChunkedEncodingError, exceptions.ReadTimeout)
+    return isinstance(error, broken) and not isinstance(error, exceptions.ConnectTimeout | exceptions.SSLError)
 
 
 def _reason(error: Exception) -> str:

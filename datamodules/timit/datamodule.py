@@ -9,9 +9,9 @@ from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
 from batchwell.datamodules.speech.cache import Utterance
-from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.front_end import FrontEnd
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, phones_of
+from batchwell.datamodules.storage.cache import digest
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.datamodules.timit.splits import TimitSplits
@@ -85,17 +85,17 @@ class TIMITDataModule(BaseSpeechDataModule):
         return self._phones
 
     def source(self, split: Split) -> Source:
-        chosen = self.splits.choose(self._corpus or find_utterances(self.data_dir), split, self.data_dir)
+        chosen = self.splits.choose(find_utterances(self.data_dir), split, self.data_dir)
         paths = [files.require_paths() for files in chosen]
         ids = [files.id for files in chosen]
         return Source([path for pair in paths for path in pair], ids, len(ids), lambda: map(self._read, chosen))
 
-    def load_split(self, split: Split) -> SpeechDataset | None:
-        if not self._corpus:
-            self._corpus = find_utterances(self.data_dir)
+    def setup(self, stage: str | None = None) -> None:
+        if (corpus := find_utterances(self.data_dir)) != self._corpus:
+            self._corpus = corpus
             if departures := self._departures():
                 log.warning("Scores on this data are not comparable with published ones. %s", " ".join(departures))
-        return super().load_split(split)
+        super().setup(stage)
 
     def describe_protocol(self) -> dict[str, Any]:
         rules = {**self.splits.options, "phone_set": self.phone_set}
@@ -122,4 +122,4 @@ class TIMITDataModule(BaseSpeechDataModule):
             )
         features = self.front_end(samples, audio_file)
         positions = labels.positions_at(self.front_end.frame_centers(len(features)))
-        return Utterance(files.id, features, labels.phones, positions)
+        return Utterance(files.id, features, labels.phones, digest(samples), positions)

@@ -20,6 +20,7 @@ from batchwell.datamodules.youtube8m.records import RecordKind
 from batchwell.datamodules.youtube8m.shards import find_shards, locate
 from batchwell.datamodules.youtube8m.split_index import SplitIndex, common_kind
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
+from batchwell.plain import without_numpy
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.dequantize import Dequantize
 from batchwell.transforms.multi_hot import MultiHot
@@ -69,6 +70,7 @@ class YouTube8MDataModule(BaseDataModule):
     """
 
     default_batch_size = 128
+    unsaved_options = ("storage_options",)
 
     def __init__(
         self,
@@ -131,6 +133,7 @@ class YouTube8MDataModule(BaseDataModule):
         if not self.files[split]:
             return None
         index = self._index(split)
+        vars(self).pop("class_names", None)  # read again, like the shards
         common_kind(self._kinds() | {f"the {split} split": index.kind})
         if index.kind.level == "video" and self.num_segments is not None:
             raise ValueError(
@@ -160,6 +163,9 @@ class YouTube8MDataModule(BaseDataModule):
             "departures": self._departures(kind),
         }
         return {"num_classes": self.num_classes, "class_names": self.class_names, "protocol": protocol}
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("num_segments", "frame_limit", "dequantize")}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_videos(batch, figure, self.class_names)
@@ -201,4 +207,4 @@ class YouTube8MDataModule(BaseDataModule):
 
 
 def _entries(files: str | Path | Sequence[str | Path] | None) -> list[str]:
-    return [str(entry) for entry in ([files] if isinstance(files, str | Path) else files or [])]
+    return [str(entry) for entry in ([files] if isinstance(files, str | Path) else without_numpy(files) or [])]

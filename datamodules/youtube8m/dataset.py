@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.youtube8m.mean_records import MeanVideos, parse_means
+from batchwell.datamodules.youtube8m.ranges import is_url
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, parse_video
 from batchwell.datamodules.youtube8m.split_index import SplitIndex
 from batchwell.datamodules.youtube8m.tfrecord import FOOTER_BYTES, HEADER_BYTES, join_if_intact, verified_payload
@@ -34,6 +36,8 @@ class VideoDataset(BatchDataset):
         self.level = index.kind.level
         self.read_ahead = 2 if self.level == "frame" or index.remote else 0
         self.read_together = 0 if self.read_ahead else 1024
+        locations = (shard.shard.location for shard in index.shards)
+        self.watched_files = [Path(location) for location in locations if not is_url(location)]
 
     def __len__(self) -> int:
         return len(self.index)

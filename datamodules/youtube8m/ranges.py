@@ -5,7 +5,6 @@ import os
 import posixpath
 import stat
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,10 +14,10 @@ from urllib.parse import urlsplit
 
 import fsspec
 
+from batchwell.datamodules.storage.retries import MAX_TRIES, tries
 from batchwell.extras import import_extra
 
 REQUESTS_IN_FLIGHT = 32
-MAX_TRIES = 4
 MAX_OPEN_FILES = 32
 
 _FIRST_WAIT_SECONDS = 0.2
@@ -123,8 +122,7 @@ class Storage:
 
     def _request(self, url: str, action: Callable[[Any, str], _Result]) -> _Result:
         system = self._file_system(url)
-        for attempt in range(MAX_TRIES):
-            time.sleep(_FIRST_WAIT_SECONDS * 2 ** (attempt - 1) if attempt else 0)
+        for _ in tries(_FIRST_WAIT_SECONDS):
             try:
                 return action(system, system._strip_protocol(url))
             except (FileNotFoundError, PermissionError) as error:

@@ -6,26 +6,25 @@ at any batch size and rank count; and it needs no float64, which some devices la
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+
+from batchwell.models.metrics.counting import CountingMetric
 
 ACTIVITY_THRESHOLD = 0.01
 
 _SCALE = 2**20
 
 
-class MeanNLL(Metric):
+class MeanNLL(CountingMetric):
     """The mean negative log-likelihood, in nats an example. It is NaN if any example's is not finite."""
 
     higher_is_better = False
-    full_state_update = False
     total: Tensor
     count: Tensor
     num_infinite: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("total", "count", "num_infinite"):
-            self.add_state(name, torch.tensor(0), dist_reduce_fx="sum")
+        self._add_counters(total=(), count=(), num_infinite=())
 
     def update(self, log_likelihoods: Tensor) -> None:
         self.total -= _fixed_point(log_likelihoods).sum()
@@ -37,17 +36,15 @@ class MeanNLL(Metric):
         return torch.tensor(mean, device=self.device)
 
 
-class ActiveUnits(Metric):
+class ActiveUnits(CountingMetric):
     """How many latent units have a posterior mean whose variance over the examples exceeds 0.01."""
 
-    full_state_update = False
     sums: Tensor
     count: Tensor
 
     def __init__(self, num_units: int) -> None:
         super().__init__()
-        self.add_state("sums", torch.zeros(2, num_units, dtype=torch.int64), dist_reduce_fx="sum")
-        self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+        self._add_counters(sums=(2, num_units), count=())
 
     def update(self, means: Tensor) -> None:
         means = means.float()

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal, get_args
 
-import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from batchwell.arguments import one_of
+from batchwell.models.metrics.counting import CountingMetric
 
 Scoring = Literal["kaldi", "speechbrain", "qcnn"]
 SILENCE = "sil"
 _FIXED_POINT = 1 << 32
 
 
-class PhoneErrorRate(Metric):
+class PhoneErrorRate(CountingMetric):
     """Substitutions, deletions and insertions for each reference phone, as a fraction.
 
     All its state is whole numbers, so any split over batches and ranks gives the very same value.
@@ -28,9 +27,7 @@ class PhoneErrorRate(Metric):
             keeps the phones that folding drops, collapses all repeats and averages the utterances' own rates.
     """
 
-    is_differentiable = False
     higher_is_better = False
-    full_state_update = False
     errors: Tensor
     reference_phones: Tensor
     summed_rates: Tensor
@@ -47,8 +44,7 @@ class PhoneErrorRate(Metric):
         self.scoring = one_of("scoring", scoring, get_args(Scoring))
         pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
         self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
-        for name in ("errors", "reference_phones", "summed_rates", "utterances"):
-            self.add_state(name, torch.tensor(0), dist_reduce_fx="sum")
+        self._add_counters(errors=(), reference_phones=(), summed_rates=(), utterances=())
 
     def tokens(self, labels: Sequence[int]) -> list[str]:
         """The symbols that are scored for one utterance."""

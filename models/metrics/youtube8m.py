@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torchmetrics import Metric
 
 from batchwell.arguments import whole_number
+from batchwell.models.metrics.counting import CountingMetric
 
 # A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.
 _CLASS_SHIFT = 33
@@ -26,7 +26,7 @@ def best_classes(scores: Tensor, count: int) -> Tensor:
     return keys.topk(min(count, num_classes)).indices
 
 
-class YouTube8MMetrics(Metric):
+class YouTube8MMetrics(CountingMetric):
     """The scores of Google's starter code, whatever the batch size, the order and the number of ranks.
 
     `update` takes probabilities and multi-hot labels, both `[B, num_classes]`. `compute` gives a dict:
@@ -45,9 +45,7 @@ class YouTube8MMetrics(Metric):
         top_k: How many predictions of each video count for GAP and mAP.
     """
 
-    is_differentiable = False
     higher_is_better = True
-    full_state_update = False
 
     kept: list[Tensor] | Tensor
     videos: Tensor
@@ -59,10 +57,9 @@ class YouTube8MMetrics(Metric):
         super().__init__()
         self.num_classes, self.top_k = whole_number("num_classes", num_classes), whole_number("top_k", top_k)
         self.add_state("kept", [], dist_reduce_fx="cat")
-        # Whole numbers add up alike in any order.
-        counters = {"videos": (), "first_hits": (), "class_positives": (num_classes,)}
-        for name, shape in (counters | {"hits_by_label_count": (num_classes + 1,)}).items():
-            self.add_state(name, torch.zeros(shape, dtype=torch.int64), dist_reduce_fx="sum")
+        self._add_counters(
+            videos=(), first_hits=(), class_positives=(num_classes,), hits_by_label_count=(num_classes + 1,)
+        )
 
     def update(self, scores: Tensor, labels: Tensor) -> None:
         if scores.shape != labels.shape or scores.shape[1:] != (self.num_classes,):

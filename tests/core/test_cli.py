@@ -158,7 +158,8 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
         ([*FIT, "--data.bach_size=3"], "data: Option 'bach_size' is not accepted\n"),
         ([*FIT, "--trainer.epochs=3"], "trainer.epochs"),
         ([*FIT, "--model.k=five"], "model.k: Expected a <class 'int'>. Got value: five\n"),
-        ([*FIT, "--data.batch_size=0"], "batch_size must be a whole number"),
+        ([*FIT, "--data.batch_size=0"], "batch_size must be a whole number of at least 1, but got 0.\n"),
+        ([*FIT, "--data.transforms+=Subsample", "--data.transforms.step=0"], "step must be a whole number"),
         ([*FIT, "--data.data_dir=elsewhere"], "Found no train-images-idx3-ubyte.gz"),
         (["fit", "--config=mnist-sample", "--model=VEA"], "There is no class named VEA"),
         (
@@ -179,6 +180,7 @@ def test_a_mistake_gets_one_short_message(capsys, args, message):
     error = refusal(capsys, *args)
     assert message in error
     assert len(error) < 600
+    assert "Subtypes" not in error
 
 
 def test_a_missing_extra_is_named(capsys, monkeypatch):

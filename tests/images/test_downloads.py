@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from scipy.io import savemat
 from batchwell.datamodules import BinarizedMNISTDataModule, StaticMNISTDataModule
 from batchwell.datamodules.images import mnist, static_mnist
 from batchwell.datamodules.images.matlab import read_chardata
+from batchwell.datamodules.storage import retries
 from tests.helpers import ready
 from tests.images.files import amat_bytes, write_chardata, write_mnist
 
@@ -30,7 +32,19 @@ class Mirrors(BaseHTTPRequestHandler):
         if behaviour == "altered":
             unpacked = gzip.decompress(content)
             content = gzip.compress(unpacked[:-1] + bytes([unpacked[-1] ^ 1]), 1)
+        is_first_or_second = self.server.requests.count(behaviour) <= 2
+        if behaviour == "busy" or (behaviour == "busy-twice" and is_first_or_second):
+            self.send_error(503)
+            return
+        if behaviour == "hangs-up-twice" and is_first_or_second:
+            return
+        if behaviour == "cut-twice" and is_first_or_second:
+            behaviour = "cut"
+        if behaviour == "packed-again":
+            content = gzip.compress(content)
         self.send_response(403 if behaviour == "forbidden" else 200)
+        if behaviour in ("called-packed", "packed-again"):
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         if behaviour != "forbidden":
@@ -43,8 +57,11 @@ class Mirrors(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirrors) as server:
         server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.waits = waits
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -76,6 +93,43 @@ def assert_downloads_from_the_last_mirror(server, folder):
 def test_mirrors_are_tried_in_turn_with_progress(server, tmp_path, capsys):
     assert_downloads_from_the_last_mirror(server, tmp_path / "data")
     assert "100%" in capsys.readouterr().err
+
+
+def fetch_test_split(folder, *mirrors):
+    datamodule = BinarizedMNISTDataModule(folder, mirrors=list(mirrors))
+    datamodule.prepare_split("test")
+    datamodule.setup("test")
+    assert datamodule.spec["protocol"]["departures"] == []
+
+
+@pytest.mark.usefixtures("tiny_mnist")
+@pytest.mark.parametrize("behaviour", ["busy-twice", "hangs-up-twice", "cut-twice"])
+def test_a_passing_failure_is_tried_again_after_longer_waits(server, tmp_path, behaviour):
+    fetch_test_split(tmp_path / "data", f"{server.url}/forbidden", f"{server.url}/{behaviour}")
+    assert server.requests[:4] == ["forbidden", behaviour, behaviour, behaviour]
+    assert [wait for wait in server.waits if wait] == [0.5, 1.0]
+
+
+@pytest.mark.usefixtures("tiny_mnist")
+def test_a_lasting_failure_ends_after_four_tries(server, tmp_path):
+    with pytest.raises(FileNotFoundError, match="HTTP 503"):
+        fetch_test_split(tmp_path / "data", f"{server.url}/busy")
+    assert server.requests == ["busy"] * 4
+
+
+@pytest.mark.usefixtures("tiny_mnist")
+@pytest.mark.parametrize("behaviour", ["called-packed", "packed-again"])
+def test_a_file_that_is_sent_with_a_content_encoding(server, tmp_path, behaviour):
+    fetch_test_split(tmp_path / "data", f"{server.url}/{behaviour}")
+    for path in (tmp_path / "data" / "MNIST").iterdir():
+        assert gzip.decompress(path.read_bytes()) == gzip.decompress(server.files[path.name])
+
+
+@pytest.mark.usefixtures("tiny_mnist")
+def test_a_folder_as_a_mirror(server, tmp_path):
+    folder = (tmp_path / "served").rename(tmp_path / "my données")
+    fetch_test_split(tmp_path / "data", (tmp_path / "absent").as_uri(), folder.as_uri())
+    assert not any(server.waits)
 
 
 @pytest.mark.real_data

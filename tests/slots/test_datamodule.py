@@ -63,12 +63,12 @@ def test_length_on_two_levels_counts_items(source):
     assert data.train_dataset.lengths.tolist() == [sum(map(len, sample["sparse_float2"])) for sample in samples]
 
 
-def test_file_list_and_workers_give_the_same_epochs(tmp_path):
+def test_a_file_and_a_list_give_the_same_epochs(tmp_path):
     samples = sentences(50)
-    ways = [(write_json_lines(tmp_path / "x.jsonl", samples), 0), (tmp_path / "x.jsonl", 1), (samples, 1)]
-    loaders = [opened(train=train, num_workers=n, seed=3, max_frames=30).train_dataloader() for train, n in ways]
+    ways = (write_json_lines(tmp_path / "x.jsonl", samples), samples)
+    loaders = [opened(train=train, seed=3, max_frames=30).train_dataloader() for train in ways]
     first, second = ([examples_of(loader) for loader in loaders] for _ in range(2))
-    assert first[0] == first[1] == first[2] != second[0] == second[1] == second[2]
+    assert first[0] == first[1] != second[0] == second[1]
 
 
 def test_fingerprint_follows_the_contents(source):

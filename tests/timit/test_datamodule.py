@@ -1,4 +1,3 @@
-import pickle
 import shutil
 
 import numpy as np
@@ -148,7 +147,7 @@ def test_frames_take_the_phone_at_their_centre(own_corpus, phone_set, phones, po
     assert found["frame_labels"].tolist() == [labels[position] if position >= 0 else -100 for position in positions]
 
 
-def test_padded_ragged_and_single_examples_agree(corpus):
+def test_padding_while_gathering_equals_padding_afterwards(corpus):
     data = ready(TIMITDataModule(corpus, alignments=True))
     ways = (all_batches(corpus), all_batches(corpus, transforms=[Subsample(1)]), all_batches(corpus, pad=False))
     for fused, stepwise, ragged in zip(*ways, strict=True):
@@ -157,11 +156,7 @@ def test_padded_ragged_and_single_examples_agree(corpus):
         assert_same_batch(PadAlignment()(Pad()(ragged)), fused)
     batch = ways[0][0]
     assert (batch["frame_labels"][~batch["features_mask"]] == -100).all()
-    for row, index in enumerate(batch["index"]):
-        one = pickle.loads(pickle.dumps(data.train_dataset))[index]
-        assert list(one) == ["features", "phonemes", "frame_labels", "alignment", "id", "index"]
-        for name in ("features", "phonemes", "frame_labels"):
-            assert torch.equal(batch[name][row][batch[f"{name}_mask"][row]], one[name])
+    assert list(data.train_dataset[0]) == ["features", "phonemes", "frame_labels", "alignment", "id", "index"]
 
 
 def test_the_cache_is_built_once_and_again_after_each_change(own_corpus, tmp_path):

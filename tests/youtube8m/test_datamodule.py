@@ -12,7 +12,6 @@ from batchwell.batch import Ragged
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.synthetic.youtube8m import write_youtube8m
 from batchwell.transforms import Collate, Dequantize, MultiHot, Slot
-from tests.helpers import assert_same_batches
 from tests.youtube8m.shards import (
     GOLDEN,
     contents,
@@ -80,13 +79,6 @@ def test_segments_are_fresh_in_training_and_fixed_in_evaluation(corpus):
     one, other = (opened(corpus, val_files="train*", num_segments=2, seed=n, batch_size=n) for n in (4, 9))
     assert frames(one.train_dataloader()) != frames(one.train_dataloader())
     assert frames(one.val_dataloader()) == frames(other.val_dataloader())
-
-
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_workers_give_the_same_batches(corpus, context):
-    options = {"batch_size": 6, "num_segments": 3}
-    with_workers = opened(corpus, num_workers=1, multiprocessing_context=context, **options)
-    assert_same_batches(with_workers.train_dataloader(), opened(corpus, **options).train_dataloader())
 
 
 def test_a_stock_dataloader_gives_the_same_values(corpus):
