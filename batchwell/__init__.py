@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Batch", "Ragged", "Sparse", "transcribe"]
 
-_SUBPACKAGES = ("callbacks", "datamodules", "models", "synthetic", "transforms")
+_SUBPACKAGES = ("callbacks", "datamodules", "models", "synthetic", "testing", "transforms")
 
 
 def __getattr__(name: str) -> Any:

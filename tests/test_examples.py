@@ -1,12 +1,17 @@
+import json
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from tests.helpers import ready
+from batchwell.cli import main
+from batchwell.testing import check_datamodule
+from examples.ragged_dataset import SeriesDataModule
+from tests.helpers import QUIET, ready
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -52,3 +57,17 @@ def test_new_dataset(tmp_path):
     assert [len(batch["index"]) for batch in batches] == [4, 3]
     assert all(batch["target"].tolist() == rows[batch["index"].numpy(), 2].tolist() for batch in batches)
     assert datamodule.spec["fields"]["features"]["shape"] == [2]
+
+
+def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_path):
+    rng = np.random.default_rng(0)
+    for split, size in (("train", 300), ("val", 40), ("test", 40)):
+        rows = ([n % 2, *(50 + rng.normal(0, 1 + 4 * (n % 2), rng.integers(10, 40))).round(2)] for n in range(size))
+        (tmp_path / f"{split}.txt").write_text("\n".join(" ".join(map(str, row)) for row in rows))
+    check_datamodule(partial(SeriesDataModule, tmp_path, num_classes=2))
+
+    data = ["--data=examples.ragged_dataset.SeriesDataModule", f"--data.data_dir={tmp_path}", "--data.num_classes=2"]
+    main(["fit", *data, "--model=SequenceClassifier", "--model.input_slot=series", "--trainer.max_epochs=10", *QUIET])
+    (tmp_path / "train.txt").unlink()  # the statistics now come from the checkpoint alone
+    main(["test"])
+    assert json.loads(Path("runs/default/results.json").read_text())["metrics"]["test/accuracy"] >= 0.9
