@@ -38,7 +38,7 @@ class Ragged(NamedTuple):
 
     Attributes:
         values: The items of all sequences, ``[N, ...]``.
-        offsets: One int64 tensor a level, outermost first, each running from 0 to the size of the next level.
+        offsets: One int64 tensor per level, outermost first, each running from 0 to the size of the next level.
     """
 
     values: Tensor
@@ -111,7 +111,7 @@ class Ragged(NamedTuple):
         return cls(torch.empty_like(packed.data).index_copy_(0, rows, packed.data), like.offsets)
 
     def to_list(self) -> list[Any]:
-        """One tensor an example or, with two levels, one list of tensors."""
+        """One tensor per example or, with two levels, one list of tensors."""
         return nest(list(self.values.split(self.offsets[-1].diff().tolist())), self.offsets[:-1])
 
     def longest(self) -> tuple[int, ...]:

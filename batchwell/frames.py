@@ -51,7 +51,7 @@ class Frames:
         return {**self._batch, self._name: self.arrange(values, fill)}
 
     def arrange(self, values: Tensor, fill: float = 0) -> Ragged | Tensor:
-        """Gives one value a row the form of the field."""
+        """Gives one value per row the form of the field."""
         if isinstance(self._field, Ragged):
             return Ragged(values, self._field.offsets)
         padded = values.reshape(*self._field.shape[:2], *values.shape[1:])

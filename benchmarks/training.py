@@ -53,7 +53,7 @@ def run(folder: Path) -> Iterator[str]:
         rows.append(_waiting(title, cli.model, cli.datamodule, steps))
     for encoder in ("conv", "lstm"):
         rows.append(_waiting(f"`SequenceClassifier`, {encoder}", SequenceClassifier(encoder), _sentences(), 100))
-    header = ["Model", "Steps", "ms a step", "Waiting for data", f"Under {TARGET_SHARE:.0%}"]
+    header = ["Model", "Steps", "ms per step", "Waiting for data", f"Under {TARGET_SHARE:.0%}"]
     yield table("Waiting for data in `Trainer.fit`, after the first step", header, rows)
     yield compare(
         "The IWAE at batch 20, with and without Lightning",

@@ -1,4 +1,4 @@
-"""Trains a sentence classifier on text files: one file a class, one sentence a line.
+"""Trains a sentence classifier on text files: one file per class, one sentence per line.
 
     python examples/sentiment.py rt-polarity.neg rt-polarity.pos --out runs/sentiment
 

@@ -15,7 +15,7 @@ from batchwell.models.base import Spec
 class FrameClassifier(AcousticModel):
     """An LSTM or convolutional encoder that names the phone of each frame (Graves and Schmidhuber 2005).
 
-    It logs `accuracy`, the share of labelled frames that get their phone, unfolded; `loss`, in nats a labelled
+    It logs `accuracy`, the share of labelled frames that get their phone, unfolded; `loss`, in nats per labelled
     frame; and `per`, the phone error rate of the frames' phones with runs merged.
     """
 

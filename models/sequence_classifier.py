@@ -23,7 +23,7 @@ class SequenceClassifier(ReferenceModel):
     """Embeds the items of a sequence slot, encodes them, pools them and predicts an index slot.
 
     The items may be indices, dense or sparse. With two levels, the encoder reads each sub-sequence apart, and pooling
-    spans the example. It logs `loss`, in nats an example, and `accuracy`, the share of examples that it gets right.
+    spans the example. It logs `loss`, in nats per example, and `accuracy`, the share of examples that it gets right.
 
     Args:
         encoder: Convolutions side by side, with tanh, or a bidirectional LSTM.

@@ -14,7 +14,7 @@ class SpeechCTC(AcousticModel):
     """An LSTM or convolutional encoder, trained with CTC and decoded by the best path.
 
     The blank follows the last phone. It logs `per`, the phone error rate as a fraction, and `loss`, the mean over
-    utterances of the negative log-likelihood in nats a phone.
+    utterances of the negative log-likelihood in nats per phone.
     """
 
     monitor = ("val/per", "min")

@@ -26,13 +26,13 @@ _SAMPLES_A_DRAW = 5000
 class VAE(ReferenceModel):
     """A variational autoencoder of binary images, with the paper's architecture, initialisation and schedule.
 
-    It reads `image` and `index`, and reports `val/nll` and `test/nll` in nats an image, and `test/active_units`.
+    It reads `image` and `index`, and reports `val/nll` and `test/nll` in nats per image, and `test/active_units`.
 
     Args:
         num_layers: Stochastic layers.
         objective: The mean of the log-weights, their log-mean-exp, or that with the doubly
             reparameterized gradient of Tucker et al. (2019).
-        k: Importance samples an image in training.
+        k: Importance samples per image in training.
         hidden_sizes: The width of the tanh layers below each stochastic layer; by default 200, then 100.
         latent_sizes: Each stochastic layer's size; by default 50 for one layer, and 100 and 50 for two.
         learning_rate: Adam's rate at the start.
@@ -41,8 +41,8 @@ class VAE(ReferenceModel):
         schedule_epochs: Where the schedule ends. Another value than the default rescales all the stages.
         betas: Adam's decay rates, as in the paper. Its code used 0.99 for the first.
         eps: Adam's epsilon. The default equals the paper's 1e-4 on a loss summed over 20 images.
-        val_samples: Importance samples an image for `val/nll`.
-        test_samples: Importance samples an image for `test/nll` and for predictions.
+        val_samples: Importance samples per image for `val/nll`.
+        test_samples: Importance samples per image for `test/nll` and for predictions.
         eval_seed: Keys those samples, with each image's `index`.
         spec: A datamodule's `spec`, to build the layers at once.
     """

@@ -15,7 +15,7 @@ from batchwell.transforms.slot import Slot, Slots, parse_slots
 class Collate:
     """A ``collate_fn`` that checks every value and pads nothing.
 
-    A sample is a tuple with one field a slot, in order, or a dict with at least the slots' names. Its values may be
+    A sample is a tuple with one field per slot, in order, or a dict with at least the slots' names. Its values may be
     lists, NumPy arrays, tensors or SciPy sparse rows.
 
     Args:

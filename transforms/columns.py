@@ -26,7 +26,7 @@ _MASK = "expected column numbers, got booleans. For a mask, pass its np.flatnonz
 
 
 def join_column(slot: Slot, column: Sequence[Any]) -> Tensor | Ragged | Sparse | list[str]:
-    """Joins one value a sample. A ``ValueError`` shows a value that does not fit, but not whose it is."""
+    """Joins one value per sample. A ``ValueError`` shows a value that does not fit, but not whose it is."""
     if slot.kind == "text":
         return _texts(column)
     items: Items = column

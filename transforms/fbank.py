@@ -45,7 +45,7 @@ class Fbank(BatchTransform):
         self.frame_size, self.hop_size = int(sample_rate * frame_ms / 1000), int(sample_rate * hop_ms / 1000)
         if num_bins < 1 or self.frame_size < 2 or self.hop_size < 1:
             raise ValueError(
-                f"Fbank needs at least 1 bin, 2 samples a frame and 1 a hop, but got num_bins={num_bins}, "
+                f"Fbank needs at least 1 bin, 2 samples per frame and 1 per hop, but got num_bins={num_bins}, "
                 f"frame_ms={frame_ms} and hop_ms={hop_ms} at sample_rate={sample_rate}."
             )
         self.fft_size = 1 << (self.frame_size - 1).bit_length()

@@ -104,7 +104,7 @@ class Subsample(BatchTransform):
     Args:
         step: The distance between the frames kept.
         field: The features.
-        along: Other fields with one entry a frame, which are thinned too where the batch has them.
+        along: Other fields with one entry per frame, which are thinned too where the batch has them.
     """
 
     def __init__(self, step: int, *, field: str = "features", along: Sequence[str] = FRAMEWISE_FIELDS) -> None:

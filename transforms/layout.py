@@ -39,7 +39,7 @@ class Reshape(BatchTransform):
 
     Args:
         field: The flat examples.
-        shapes: The field with one shape an example, by default `<field>_shapes`. A shape may hold one -1.
+        shapes: The field with one shape per example, by default `<field>_shapes`. A shape may hold one -1.
     """
 
     def __init__(self, field: str = "features", shapes: str | None = None) -> None:
@@ -90,7 +90,7 @@ class InputsAndTargets(BatchTransform):
 
     Args:
         inputs: The fields in the list of inputs; by default all but the targets, in the batch's order.
-        targets: The field of targets. Without one they are a zero an example, for models that compute their own loss.
+        targets: The field of targets. Without one they are a zero per example, for models that compute their own loss.
     """
 
     def __init__(self, inputs: Sequence[str] | None = None, targets: str | None = None) -> None:
@@ -101,7 +101,7 @@ class InputsAndTargets(BatchTransform):
         inputs = [get_field(batch, name) for name in names]
         if self.targets is not None:
             return inputs, get_field(batch, self.targets)
-        # These have one entry an example even when the other fields are time-major.
+        # These have one entry per example even when the other fields are time-major.
         counted = [value for name, value in batch.items() if name == "index" or name.endswith("_lengths")]
         sized = [*counted, *inputs][0]
         return inputs, torch.zeros(num_examples(sized), device=getattr(sized, "device", None))

@@ -27,7 +27,7 @@ class MultiHot(BatchTransform):
     def __call__(self, batch: Batch) -> Batch:
         labels = batch.get(self.field)
         if not isinstance(labels, Ragged) or len(labels.offsets) != 1 or labels.values.ndim != 1:
-            raise ValueError(f"MultiHot needs {self.field!r} as a Ragged with one list of classes an example.")
+            raise ValueError(f"MultiHot needs {self.field!r} as a Ragged with one list of classes per example.")
         if labels.values.is_floating_point() and len(labels.values):
             raise TypeError(f"MultiHot needs whole class numbers, but {self.field!r} is {labels.values.dtype}.")
         classes, (offsets,) = labels.values.long(), labels.offsets

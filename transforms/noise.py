@@ -17,7 +17,7 @@ _SHIFTS = [np.array(value, np.uint64) for value in (30, 27, 31)]
 
 
 class Noise:
-    """Hands out random numbers for a whole batch at once, one row an example.
+    """Hands out random numbers for a whole batch at once, one row per example.
 
     Each call gives new numbers. A row's first values do not depend on how many are asked for, so
     noise sized by a batch's longest sequence is still the same in any batch.
@@ -34,7 +34,7 @@ class Noise:
         self._num_draws = 0
 
     def seeds(self) -> NDArray[np.uint64]:
-        """Draws one 64-bit seed an example, `[B]`."""
+        """Draws one 64-bit seed per example, `[B]`."""
         stream = _stream(self.key, self._num_draws)
         self._num_draws += 1
         return _split_mix(self.index.numpy(force=True).astype(np.uint64) * _GOLDEN_GAMMA + stream)

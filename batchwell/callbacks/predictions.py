@@ -20,9 +20,9 @@ _BATCHES_A_ROUND = 64
 
 
 class PredictionWriter(Callback):
-    """Writes one JSON line an example: its `index`, its `id` if it has one, and what `predict_step` returned.
+    """Writes one JSON line per example: its `index`, its `id` if it has one, and what `predict_step` returned.
 
-    `predict_step` returns a dict of columns with one entry an example, or a single column, saved as
+    `predict_step` returns a dict of columns with one entry per example, or a single column, saved as
     `prediction`. Lines come in the order of a single process. Ranks need no shared disk. A subclass
     writes another format by setting `file_name` and `header` and overriding `line`.
 
@@ -63,7 +63,7 @@ class PredictionWriter(Callback):
         if len({len(column) for column in lists.values()}) > 1:
             sizes = {name: len(column) for name, column in lists.items()}
             raise ValueError(
-                f"predict_step must return one entry an example in each column, but the sizes are {sizes}."
+                f"predict_step must return one entry per example in each column, but the sizes are {sizes}."
             )
         rows = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
         pickle.dump("".join(f"{self.line(row)}\n" for row in rows), self._spool)

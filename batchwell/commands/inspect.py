@@ -72,7 +72,7 @@ def _lengths(dataset: BatchDataset, batches: list[Indices]) -> list[Indices]:
 
 
 def _rate(datamodule: BaseDataModule, split: Split) -> float:
-    """Examples a second, over one epoch or as much of it as fits in a moment."""
+    """Examples per second, over one epoch or as much of it as fits in a moment."""
     loader = datamodule.loader(split)
     next(iter(loader))  # imports and first allocations are no part of the rate
 

@@ -1,4 +1,4 @@
-# YouTube-8M mean features, a mixture of two experts a class; the recipe of Google's starter code.
+# YouTube-8M mean features, a mixture of two experts per class; the recipe of Google's starter code.
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule
   init_args:

@@ -45,6 +45,6 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise ValueError(
-                f"{path}, line {number} is not valid JSON ({reason}). JSON Lines holds one whole value a line."
+                f"{path}, line {number} is not valid JSON ({reason}). JSON Lines holds one whole value per line."
             ) from error
         yield number, value

@@ -1,4 +1,4 @@
-"""Larochelle's `.amat` files: one image a line, as 784 zeros and ones."""
+"""Larochelle's `.amat` files: one image per line, as 784 zeros and ones."""
 
 import hashlib
 from pathlib import Path

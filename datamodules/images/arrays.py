@@ -148,7 +148,7 @@ def _grey_images(source: str | Path | NDArray[Any] | Tensor, part: Part) -> NDAr
             raise ValueError(f"{name} is no whole .npy file of numbers ({error}). Write it with numpy.save.") from error
     images = np.ascontiguousarray(source)
     if images.ndim < 2 or not images.size or images.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers, one image a row, but is {images.dtype} of shape {images.shape}.")
+        raise ValueError(f"{name} must hold numbers, one image per row, but is {images.dtype} of shape {images.shape}.")
     low, high, is_float = images.min(), images.max(), images.dtype.kind == "f"
     if not (low >= 0 and high <= (1 if is_float else 255)):
         raise ValueError(

@@ -25,7 +25,7 @@ def read_chardata(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
         count = character.size
         if data.shape != (784, count) or target.shape[1:] != (count,) or not count:
             raise ValueError(
-                f"{path}: {prefix}data, {prefix}target and {prefix}targetchar must have one column an image, and the "
+                f"{path}: {prefix}data, {prefix}target and {prefix}targetchar must have one column per image, and the "
                 f"first 784 rows, but they are {data.shape}, {target.shape} and {character.shape}. Replace the file."
             )
         if not (data.min() >= 0 and data.max() <= 1):

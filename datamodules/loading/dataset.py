@@ -28,9 +28,9 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         sorted_by_class: Whether evaluation should visit the examples in a fixed shuffled order, so
             that a prefix of the batches is a fair sample.
         read_ahead: How many batches a loader without workers reads ahead, on as many threads.
-            That pays only if `read` is slow and releases the GIL.
+            That only helps if `read` is slow and releases the GIL.
         read_together: How many examples a loader without workers may read in one call, to cut into several batches.
-            That pays if much of the cost of `read` is the same for any number. What `read` gives for an example must
+            That helps if much of the cost of `read` is the same for any number. What `read` gives for an example must
             then not depend on the others, as padding to the longest would.
         watched_files: The files that it was made from. A loader warns if one has changed since `setup`.
     """

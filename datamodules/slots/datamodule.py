@@ -28,7 +28,7 @@ class SlotDataModule(BaseDataModule):
     """Your own examples, checked against slots, in batches that repeat, resume and split over ranks exactly.
 
     A split is a JSON Lines file, a list or any map-style dataset; an example is what `Collate` takes. A file is checked
-    once and cached as arrays. A batch has one entry a slot, and `index`.
+    once and cached as arrays. A batch has one entry per slot, and `index`.
 
     Args:
         slots: The fields of an example, by name.

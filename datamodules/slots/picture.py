@@ -1,4 +1,4 @@
-"""A picture of a batch of slots: one row an example, one panel a slot."""
+"""A picture of a batch of slots: one row per example, one panel per slot."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

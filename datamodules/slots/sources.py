@@ -40,7 +40,7 @@ def collate_json_lines(path: Path, slots: Mapping[str, Slot], *, partial: bool) 
         yield collate_samples(slots, samples, place=f"{path}, line", numbers=numbers)
         is_first = False
     if is_first:
-        raise ValueError(f"{path} holds no examples. Expected one JSON object a line, with the keys {list(slots)}.")
+        raise ValueError(f"{path} holds no examples. Expected one JSON object per line, with the keys {list(slots)}.")
 
 
 class CollatedDataset(BatchDataset):

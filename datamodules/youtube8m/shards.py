@@ -86,7 +86,7 @@ def _listed(storage: Storage, root: str, file_list: Shard) -> list[Shard]:
     with storage.local_copy(file_list.location, file_list.size) as path:
         lines = [(number, locate(root, line)) for number, line in read_lines(path)]
     if not lines:
-        raise ValueError(f"The file list {file_list.location} is empty; expected one shard a line.")
+        raise ValueError(f"The file list {file_list.location} is empty; expected one shard per line.")
     with ThreadPoolExecutor(REQUESTS_IN_FLIGHT if is_url(lines[0][1]) else 1) as pool:
         infos = list(pool.map(storage.info, [location for _, location in lines]))
     shards = []

@@ -1,4 +1,4 @@
-"""The index of a whole YouTube-8M split: its shards' indexes joined into one mapped file, at 12 bytes a video."""
+"""The index of a whole YouTube-8M split: its shards' indexes joined into one mapped file, at 12 bytes per video."""
 
 import json
 import logging

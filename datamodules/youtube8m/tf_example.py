@@ -85,7 +85,7 @@ def _floats_prefix(width: int) -> bytes:
 
 
 def decode_frames(feature_list: bytes, width: int, key: str) -> NDArray[np.uint8]:
-    """The frames `[T, width]` of a feature list that has one bytes value a frame."""
+    """The frames `[T, width]` of a feature list that has one bytes value per frame."""
     prefix = _frame_prefix(width)
     stride = len(prefix) + width
     if len(feature_list) % stride == 0:

@@ -24,7 +24,7 @@ def scan(step: Step, inputs: Any, memories: Any) -> tuple[Any, Any]:
     Args:
         step: Takes ``[b, ...]`` slices of the inputs and memories, and returns outputs and new memories of ``b`` rows.
         inputs: Time-major tensors ``[T, B, ...]``, or ``Ragged`` values of equal lengths, scanned on their inner level.
-        memories: The first states, one row a sequence.
+        memories: The first states, one row per sequence.
 
     Returns:
         The outputs, in the form of the inputs, and each sequence's last memories. An empty sequence keeps its first.

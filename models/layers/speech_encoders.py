@@ -1,4 +1,4 @@
-"""Encoders from frames of speech to one vector a frame. Padding never reaches a real frame."""
+"""Encoders from frames of speech to one vector per frame. Padding never reaches a real frame."""
 
 from collections.abc import Sequence
 from math import prod

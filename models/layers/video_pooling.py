@@ -1,4 +1,4 @@
-"""The published ways to pool one modality's frames into one vector a video."""
+"""The published ways to pool one modality's frames into one vector per video."""
 
 import torch
 from torch import Tensor, nn

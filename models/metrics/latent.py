@@ -15,7 +15,7 @@ _SCALE = 2**20
 
 
 class MeanNLL(CountingMetric):
-    """The mean negative log-likelihood, in nats an example. It is NaN if any example's is not finite."""
+    """The mean negative log-likelihood, in nats per example. It is NaN if any example's is not finite."""
 
     higher_is_better = False
     total: Tensor
