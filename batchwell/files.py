@@ -25,11 +25,11 @@ class FileWatch:
     """Remembers the size and modification time of some files."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
-        self._stamps = {path: _stamp(path) for path in (Path(path).absolute() for path in paths)}
+        self.stamps = {path: _stamp(path) for path in (Path(path).absolute() for path in paths)}
 
     def warn_of_changes(self) -> None:
         """Warns if any is no longer as it was."""
-        if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
+        if changed := [path for path, stamp in self.stamps.items() if _stamp(path) != stamp]:
             others = f", as have {len(changed) - 1} other file(s)" if changed[1:] else ""
             warnings.warn(
                 f"{changed[0]} has changed since the data was opened{others}. "

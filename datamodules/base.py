@@ -46,6 +46,14 @@ class _SavedSpec(NamedTuple):
     replaced: dict[str, Any]
 
 
+class _Opened(NamedTuple):
+    """A dataset as `setup` opened it. An equal `version` means that its files have not changed."""
+
+    dataset: BatchDataset
+    watch: FileWatch
+    version: object
+
+
 class BaseDataModule(SavesOptions, ABC):
     """Turns datasets into loaders that repeat, resume and split over ranks exactly.
 
@@ -93,9 +101,10 @@ class BaseDataModule(SavesOptions, ABC):
         self.cache_dir = cache_folder(cache_dir)
         self.datasets: dict[Split, BatchDataset] = {}
         self._missing_splits: dict[Split, FileNotFoundError] = {}
-        self._opened: dict[Split, tuple[BatchDataset, FileWatch]] = {}
+        self._opened: dict[Split, _Opened] = {}
         self._spec: dict[str, Any] | None = None
         self._saved: _SavedSpec | None = None
+        self._users_spec: dict[str, Any] | None = None
         self._limit_val_batches: int | float | None = None
 
     # What a subclass provides.
@@ -173,8 +182,16 @@ class BaseDataModule(SavesOptions, ABC):
             log.info("Cannot prepare the %s split: %s", split, error)
 
     def setup(self, stage: str | None = None) -> None:
-        """Opens the splits of a stage (fit, validate, test or predict) anew, or all that are there."""
+        """Opens the splits of a stage (fit, validate, test or predict), or all that are there, as they are now."""
         trainer, saved = self._shared.running_trainer, self._undo_saved_spec()
+        if (
+            saved
+            and saved.model is not None
+            and (trainer.lightning_module is not saved.model if trainer else stage in (None, "fit"))
+        ):
+            saved = None
+            # Its hook may have changed the datasets too.
+            self._opened = {split: opened._replace(version=None) for split, opened in self._opened.items()}
         self._spec = None
         missing = self._for_each_split(stage, self._open_split)
         self._missing_splits |= missing
@@ -185,9 +202,9 @@ class BaseDataModule(SavesOptions, ABC):
         if stage is not None:
             self.dataset(splits_of(stage)[0])
         if saved:
-            is_for_another_model = trainer.lightning_module is not saved.model if trainer else stage in (None, "fit")
-            if saved.model is None or not is_for_another_model:
-                self._apply_saved_spec(saved.spec, saved.model)
+            self._apply_saved_spec(saved.spec, saved.model)
+        elif self._users_spec is not None:
+            self._apply_saved_spec(self._users_spec, None)
         if trainer:
             self._suit_trainer(trainer, stage)
 
@@ -235,7 +252,7 @@ class BaseDataModule(SavesOptions, ABC):
             if not self.datasets:
                 raise ValueError("The data is not known yet. Call prepare_data() and setup(stage) first.")
             described = to_plain(self._hook_result("describe", dict, self.describe()), "describe()")
-            if not isinstance(described.setdefault("protocol", {}), dict):
+            if not isinstance(described.setdefault("protocol", BaseDataModule.describe(self)["protocol"]), dict):
                 raise TypeError(f"The protocol in describe() must be a dict, not {described['protocol']!r}.")
             protocol = {"departures": [], **described["protocol"]}
             if not isinstance(protocol["departures"], list | tuple):
@@ -289,7 +306,7 @@ class BaseDataModule(SavesOptions, ABC):
             sampler=sampler,
             pipeline=self._pipeline(split),
             pin=self.pin_memory,
-            watch=self._opened[split][1] if split in self._opened else FileWatch([]),
+            watch=self._opened[split].watch if split in self._opened else FileWatch([]),
             settings=self._loader_settings() if split == "train" else {},
             **(workers if self.num_workers else {}),
         )
@@ -327,6 +344,7 @@ class BaseDataModule(SavesOptions, ABC):
         If you call this, they stay. If a Trainer's run brought them, they stay as long as its model does.
         """
         trainer = self._shared.running_trainer
+        self._users_spec = self._users_spec if trainer else spec
         self._undo_saved_spec()
         self._apply_saved_spec(spec, trainer.lightning_module if trainer else None)
 
@@ -348,15 +366,21 @@ class BaseDataModule(SavesOptions, ABC):
 
     def _open_split(self, split: Split) -> None:
         self._missing_splits.pop(split, None)
-        if split in self.datasets and self.datasets[split] is not self._opened.get(split, [None])[0]:
+        held, earlier = self.datasets.get(split), self._opened.get(split)
+        if held is not None and (earlier is None or held is not earlier.dataset):
             return  # the user has put a dataset of their own there
         self.datasets.pop(split, None)
-        if (dataset := self.load_split(split)) is not None:
-            check_dataset(dataset, f"{type(self).__name__}.load_split({split!r})")
-            self._opened[split] = dataset, FileWatch(dataset.watched_files)
-            # In a fixed order, since `spec` describes the first: the split to predict may have no labels.
-            opened = {**self.datasets, split: dataset}
-            self.datasets = {name: opened[name] for name in SPLITS if name in opened}
+        if (dataset := self.load_split(split)) is None:
+            return
+        check_dataset(dataset, f"{type(self).__name__}.load_split({split!r})")
+        watch = FileWatch(dataset.watched_files)
+        version = (len(dataset), watch.stamps or dataset.fingerprint or object())
+        if earlier is not None and held is not None and version == earlier.version:
+            dataset = held  # with whatever the user has changed in it
+        self._opened[split] = _Opened(dataset, watch, version)
+        # In a fixed order, since `spec` describes the first: the split to predict may have no labels.
+        opened = {**self.datasets, split: dataset}
+        self.datasets = {name: opened[name] for name in SPLITS if name in opened}
 
     def _suit_trainer(self, trainer: Trainer, stage: str | None) -> None:
         if trainer.overfit_batches:  # type: ignore[attr-defined]
@@ -366,7 +390,6 @@ class BaseDataModule(SavesOptions, ABC):
             self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
         for name in {"batch_size", "eval_batch_size"}.intersection(resume.tuned_options(trainer)):
             setattr(self, name, getattr(self, name) or self.default_batch_size)  # the finder starts from a number
-            self._tuned_options += (name,)
 
     def _for_each_split(self, stage: str | None, action: Callable[[Split], None]) -> dict[Split, FileNotFoundError]:
         # Without a stage, a split that is not there is an error only for whatever comes to need it.

@@ -4,6 +4,7 @@ Each line of `train.txt`, `val.txt` and `test.txt` is a class number and then a 
 `docs/new-dataset.md` shows how to train on it.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,6 +16,7 @@ from batchwell.datamodules import (
     ArrayWriter,
     BaseDataModule,
     BatchDataset,
+    Batching,
     CacheEntry,
     Indices,
     LoaderOptions,
@@ -82,13 +84,24 @@ class SeriesDataModule(BaseDataModule):
         self.saved_statistics: dict[str, float] | None = None
 
     def prepare_split(self, split: Split) -> None:
-        self._entry(split).build(lambda folder: write_cache(self._source(split), folder, self.num_classes))
+        # Without a checkpoint, the other splits need the statistics of the training split.
+        for needed in (split, "train") if self._source("train").exists() else (split,):
+            write = partial(write_cache, self._source(needed), num_classes=self.num_classes)
+            self._entry(needed).build(write)
 
     def load_split(self, split: Split) -> Series:
         return Series(self._entry(split).open())
 
     def steps(self, split: Split) -> Steps:
-        return Steps(before=[Normalize(**self._statistics(), field="series")], decode=[Pad()])
+        statistics = self._statistics()
+        return Steps(before=[Normalize(**statistics, field="series")] if statistics else [], decode=[Pad()])
+
+    def batching(self, split: Split, batch_size: int | None) -> Batching:
+        if not self._statistics():  # refused only here, since `spec` is read before a checkpoint is loaded
+            raise ValueError(
+                f"The statistics come from a checkpoint or from {self._source('train')}; there is neither."
+            )
+        return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -100,10 +113,10 @@ class SeriesDataModule(BaseDataModule):
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         self.saved_statistics = spec["statistics"]
 
-    def _statistics(self) -> dict[str, float]:
-        if self.saved_statistics or "train" not in self.datasets:
-            return self.saved_statistics or {"mean": 0.0, "std": 1.0}  # until a checkpoint brings its own
-        values = self.train_dataset.values.array
+    def _statistics(self) -> dict[str, float] | None:
+        if self.saved_statistics or not self._source("train").exists():
+            return self.saved_statistics
+        values = MappedArray(self._entry("train").open() / "values.npy").array
         return {"mean": float(values.mean()), "std": float(values.std())}
 
     def _source(self, split: Split) -> Path:

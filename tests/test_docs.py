@@ -1,5 +1,7 @@
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -13,10 +15,10 @@ def code_blocks(page):
 
 @pytest.mark.filterwarnings("ignore:Starting from v1.9.0")  # Lightning's note on its default logger
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs(page):
-    namespace = {"__name__": "__main__"}
+def test_the_code_runs(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "page", module := ModuleType("page"))  # so that its classes pickle
     for block in code_blocks(page):
-        exec(compile(block, str(page), "exec"), namespace)
+        exec(compile(block, str(page), "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

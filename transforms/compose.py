@@ -1,5 +1,6 @@
 """What a transform is, and how several run in turn."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,9 +87,9 @@ def step_name(transform: object) -> str:
 
 def describe_step(transform: object) -> str:
     """Its name and, for batchwell's own, its options. The attributes of any other may change as it runs."""
-    is_own = type(transform).__module__.startswith("batchwell.")
-    options = without_numpy(vars(transform)) if is_own else {}
-    shown = (
-        f"{name}={value}" for name, value in options.items() if isinstance(value, str | int | float) and name[0] != "_"
-    )
-    return f"{step_name(transform)}({', '.join(shown)})"
+    if isinstance(transform, Compose):
+        return f"Compose({', '.join(map(describe_step, transform.transforms))})"
+    options = without_numpy(vars(transform)) if type(transform).__module__.startswith("batchwell.") else {}
+    shown = (f"{name}={step_name(value) if callable(value) else value}" for name, value in options.items())
+    text = ", ".join(shown)
+    return f"{step_name(transform)}({text if len(text) < 200 else f'checksum {zlib.crc32(text.encode())}'})"

@@ -23,7 +23,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.loader import Loader
 from batchwell.datamodules.loading.pipeline import Pipeline
-from batchwell.datamodules.options import Split
+from batchwell.datamodules.options import SPLITS_OF_STAGE, Split
 from batchwell.testing.comparing import examples_of, require, require_equal, require_same_corner, require_same_example
 
 Make = Callable[..., BaseDataModule]
@@ -61,6 +61,12 @@ def _check_setup(make: Make) -> None:
         first.prepare_data()
         first.setup()
     require(first.datasets, "there is no split")
+    try:
+        first.dataset("train")
+    except FileNotFoundError as error:
+        warnings.warn(f"Training and resuming are not checked, since that split is missing: {error}", stacklevel=3)
+    except ValueError:
+        pass  # left out by choice
     # On several ranks, only one runs prepare_data.
     require_equal(list(_open(make).datasets), list(first.datasets), "the list of splits without prepare_data")
 
@@ -70,6 +76,19 @@ def _check_spec(make: Make) -> None:
     json.dumps(datamodule.spec)
     torch.save(datamodule.state_dict(), file)
     torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def _check_stages(make: Make) -> None:
+    whole = _open(make)
+    expected = _first_batches(whole)
+    for stage, (split, *_) in SPLITS_OF_STAGE.items():
+        if split != "train" and split in whole.datasets:
+            alone = make(seed=1)
+            alone.setup(stage)
+            alone.batch_size = whole.batch_size
+            require(alone.spec["fields"], "there is no field")  # a model asks before its checkpoint is loaded
+            alone.use_saved_spec(whole.spec)
+            require_equal(_first_batches(alone)[split], expected[split], f"after setup({stage!r}) and apply_saved_spec")
 
 
 def _check_repeats(make: Make) -> None:
@@ -172,6 +191,7 @@ _CHECKS = {
     "prepare_data and setup can run twice, and setup needs only the files": _check_setup,
     "spec is plain": _check_spec,
     "the same seed gives the same batches": _check_repeats,
+    "a stage needs only its own split and a saved spec": _check_stages,
     "a batch equals its examples": _check_examples,
     "workers change nothing": _check_workers,
     "ranks see each example once": _check_ranks,
@@ -188,12 +208,12 @@ def _open(make: Make, **options: Any) -> BaseDataModule:
     return datamodule
 
 
-def _loader(datamodule: BaseDataModule, split: Split) -> Loader:
-    loader = getattr(datamodule, f"{split}_dataloader")()
-    require(
-        isinstance(loader, Loader), f"{split}_dataloader must return self.loader({split!r}), which follows the plan"
-    )
-    return loader  # type: ignore[no-any-return]
+def _loader(datamodule: BaseDataModule, split: Split, *, or_stock: bool = False) -> Loader:
+    given = getattr(datamodule, f"{split}_dataloader")()
+    loader: Loader = given[0] if isinstance(given, list | tuple) else given  # further ones are of other data
+    problem = f"{split}_dataloader must return self.loader({split!r}), which follows the plan"
+    require(or_stock or isinstance(loader, Loader), problem)
+    return loader
 
 
 def _first_batches(datamodule: BaseDataModule) -> dict[str, list[Any]]:
@@ -201,7 +221,7 @@ def _first_batches(datamodule: BaseDataModule) -> dict[str, list[Any]]:
     datamodule.set_epoch(0)
     batches = {}
     for split in datamodule.datasets:
-        loader = getattr(datamodule, f"{split}_dataloader")()
+        loader = _loader(datamodule, split, or_stock=True)
         for name in ("train, epoch 0", "train, epoch 1") if split == "train" else (split,):
             # Copied once they are all held, so that neither an overwritten buffer nor a later pass can hide a change.
             batches[name] = copy.deepcopy(list(islice(loader, _NUM_BATCHES)))

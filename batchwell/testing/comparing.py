@@ -28,6 +28,8 @@ def require_equal(found: Any, expected: Any, place: str, *, tolerance: float = 0
         require(len(found) == len(expected), f"{place} has {len(found)} items, not {len(expected)}")
         for number, (one, other) in enumerate(zip(found, expected, strict=True)):
             require_equal(one, other, f"{place}, item {number}", tolerance=tolerance)
+    elif isinstance(expected, np.ndarray) and expected.dtype.kind not in "biuf":
+        require_equal(np.asarray(found).tolist(), expected.tolist(), place)
     elif isinstance(expected, Tensor | np.ndarray):
         one, other = torch.as_tensor(found), torch.as_tensor(expected)
         layouts = [f"{each.dtype} {list(each.shape)}" for each in (one, other)]
@@ -35,13 +37,19 @@ def require_equal(found: Any, expected: Any, place: str, *, tolerance: float = 0
         margin = tolerance * other.is_floating_point()
         require(torch.allclose(one, other, margin, margin, equal_nan=True), f"{place} has other values")
     else:
-        require(found == expected, f"{place} is {found!r:.80}, not {expected!r:.80}")
+        both_nan = found != found and expected != expected
+        require(found == expected or both_nan, f"{place} is {found!r:.80}, not {expected!r:.80}")
 
 
 def examples_of(batch: Batch) -> list[dict[str, Any]]:
     """Each example of a batch, without the padding that its lengths or masks declare."""
-    declared = {f"{name}_{end}" for name in batch for end in ("lengths", "mask")}
-    fields = {name: without_padding(batch, name) for name in batch if name not in declared}
+    padded = [
+        name for name in batch if f"{name}_lengths" in batch or _is_padding_mask(batch.get(f"{name}_mask"), batch[name])
+    ]
+    declared = {f"{name}_{end}" for name in padded for end in ("lengths", "mask")}
+    fields = {
+        name: without_padding(batch, name) if name in padded else batch[name] for name in batch if name not in declared
+    }
     columns = [field.to_list() if isinstance(field, Ragged | Sparse) else field for field in fields.values()]
     return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -72,6 +80,13 @@ def require_same_corner(batch: Batch, singles: Sequence[Batch], place: str) -> N
             else:
                 continue
             require_equal(together, alone, f"{place}, example {index}, {name!r}", tolerance=1e-5)
+
+
+def _is_padding_mask(mask: object, field: object) -> bool:
+    """Whether it is true on the start of each row and false after, unlike a mask that is part of the data."""
+    if not (isinstance(mask, Tensor) and isinstance(field, Tensor) and mask.dtype == torch.bool and mask.ndim == 2):
+        return False
+    return field.shape[:2] == mask.shape and bool((mask[:, :-1] >= mask[:, 1:]).all())
 
 
 def _is_float(value: object) -> bool:

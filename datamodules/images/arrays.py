@@ -77,7 +77,8 @@ class BinarizedArrayDataModule(BaseDataModule):
             return None
         source = self._sources[published_part(split)]
         dataset = ImageDataset(columns)
-        dataset.watched_files = [Path(source).expanduser()] if isinstance(source, str | Path) else []
+        if isinstance(source, str | Path):
+            dataset.watched_files = [Path(source).expanduser()]
         if published_part(split) == "test":
             return dataset
         if self.val_size >= len(dataset):

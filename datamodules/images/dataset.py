@@ -38,6 +38,7 @@ class ImageDataset(BatchDataset):
         images = self._column("image")
         self.rows = np.arange(len(images)) if rows is None else rows
         self.image_shape = (1, *images.shape[1:]) if images.ndim == 3 else images.shape[1:]
+        self.watched_files = [column.path for column in columns.values() if isinstance(column, MappedArray)]
         self.read_together = _PIXELS_A_READ // math.prod(self.image_shape)
         for name in columns:
             if (count := len(self._column(name))) != len(images):

@@ -32,7 +32,7 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         read_together: How many examples a loader without workers may read in one call, to cut into several batches.
             That helps if much of the cost of `read` is the same for any number. What `read` gives for an example must
             then not depend on the others, as padding to the longest would.
-        watched_files: The files that it was made from. A loader warns if one has changed since `setup`.
+        watched_files: The files that it was made from. If one changes, a loader warns and `setup` opens it anew.
     """
 
     lengths: Indices | None = None
@@ -91,6 +91,8 @@ def check_dataset(dataset: object, source: str) -> None:
         raise ValueError(f"{source} gave an empty {name}. Return None if there is no such split.")
     if callable(inspect.getattr_static(dataset, "fingerprint")):
         raise TypeError(f"{name}.fingerprint is a method, but must be text. Make it a @property or an attribute.")
+    if isinstance(dataset.watched_files, str | Path):
+        raise TypeError(f"{name}.watched_files takes a list of paths. Put it in brackets.")
     if dataset.lengths is not None:
         lengths = np.asarray(dataset.lengths)
         if lengths.shape != (len(dataset),) or lengths.dtype.kind not in "iu" or lengths.min() < 0:

@@ -49,6 +49,7 @@ class Pipeline:
         for name, group in steps._asdict().items():
             if not isinstance(group, Sequence):
                 raise TypeError(f"Steps.{name} takes a list of transforms, but got {group!r}. Put it in brackets.")
+            Compose(group)  # refuses what is no transform
         groups = {"before": steps.before, "transforms": transforms, "train": train_transforms, "after": steps.after}
         self.host = {name: Compose(group) for name, group in groups.items() if group}
         # Such steps give the same result for several batches joined, and on any thread.

@@ -74,7 +74,7 @@ class SpeechDataModule(BaseSpeechDataModule):
 
     def load_split(self, split: Split) -> SpeechDataset | None:
         if (dataset := super().load_split(split)) is not None:
-            dataset.watched_files = [self.manifests[split]]
+            dataset.watched_files = [*dataset.watched_files, self.manifests[split]]
         return dataset
 
     def source(self, split: Split) -> Source | None:

@@ -34,6 +34,7 @@ class SpeechDataset(BatchDataset):
         self.stored, self.alignments, self.padded = stored, alignments, padded
         self.lengths = stored.frame_counts
         self.unusable_reason: str | None = None
+        self.watched_files = [stored.features.path]  # any change to the sources leads to another one
         self._frame_starts = array_offsets(self.lengths)
 
     def configure(self, labels: Mapping[str, int | None], statistics: Statistics | None) -> None:

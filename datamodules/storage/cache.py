@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from batchwell.plain import to_plain
+from batchwell.plain import without_numpy
 
 _MANIFEST = "manifest.json"
 
@@ -36,7 +36,7 @@ class CacheEntry:
     ) -> None:
         self._recipe = {
             "version": version,
-            "options": to_plain(options, "options"),
+            "options": without_numpy(options),
             "sources": [_stamp(Path(path)) for path in sources],
         }
         self.folder = Path(cache_dir, kind) / digest(json.dumps(self._recipe, sort_keys=True).encode())
@@ -90,10 +90,17 @@ def digest(*parts: bytes | NDArray[Any]) -> str:
     """A short name for some contents."""
     hasher = hashlib.sha256()
     for part in parts:
+        if getattr(part, "dtype", None) == np.dtype(object):  # its bytes are addresses
+            part = repr(without_numpy(part)).encode()
         hasher.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
     return hasher.hexdigest()[:20]
 
 
 def _stamp(path: Path) -> tuple[str, int, int]:
-    status = path.stat()
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"There is no file {path.absolute()}. Check the option that names it or its folder."
+        ) from None
     return os.path.realpath(path), status.st_size, status.st_mtime_ns

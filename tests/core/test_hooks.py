@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from batchwell import Ragged
-from batchwell.datamodules import ArrayWriter, BaseDataModule, BatchDataset, FixedSize, Plan, Steps
+from batchwell.datamodules import ArrayWriter, BaseDataModule, BatchDataset, CacheEntry, FixedSize, Plan, Steps, digest
 from batchwell.datamodules.loading.pipeline import Pipeline
+from batchwell.errors import is_refusal
 from batchwell.transforms import AddBoundaries, Collate, Dequantize, Pad, SortByLength, StripBoundaries
 from tests.helpers import assert_same_batches, indices, ready
 from tests.sequences.samples import TWELVE_SLOTS, random_samples
@@ -49,6 +50,8 @@ def by_first(examples):
         (own(load_split=gives([1, 2])), r"Own.load_split\('train'\) must return a BatchDataset.*SlotDataModule"),
         (own(steps=gives([Pad()])), "Own.steps must return a Steps"),
         (own(steps=gives(Steps(decode=Pad()))), "Steps.decode takes a list of transforms"),
+        (own(steps=gives(Steps(decode=[Pad]))), "a function or an instance"),
+        (own({"watched_files": "a.txt"}), "watched_files takes a list"),
         (own(describe=gives(None)), "Own.describe must return a dict"),
         (own(describe=gives({"a": {"b": object()}})), r"describe\(\)\['a'\]\['b'\] holds a object.*plain"),
         (own(describe=gives({"protocol": {"departures": "Mine."}})), "must be a list of sentences"),
@@ -148,3 +151,18 @@ def test_an_array_is_written_in_pieces_of_one_layout(tmp_path):
     with pytest.raises(ValueError, match=r"a\.npy holds rows of"):
         writer.append(rows.astype(np.float32))
     assert np.array_equal(np.load(tmp_path / "a.npy"), rows)
+
+
+def test_a_describe_without_a_protocol_claims_no_benchmark():
+    assert ready(own(describe=gives({"phones": ["a"]}))).spec["protocol"]["benchmark"] is False
+
+
+def test_the_digest_of_objects_is_of_their_values():
+    first, same, other = (np.array([f"a{n}", f"b{n}"], object) for n in (1, 1, 2))
+    assert digest(first) == digest(same) != digest(other)
+
+
+def test_a_missing_source_of_the_cache_is_batchwells_own_refusal(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"There is no file .*absent") as caught:
+        CacheEntry(tmp_path, "kind", version=1, sources=["absent"])
+    assert is_refusal(caught.value)

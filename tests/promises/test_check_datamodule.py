@@ -3,6 +3,7 @@
 import os
 import threading
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,6 +174,41 @@ class ForgetsItsState(Sound):
         return {"any": 1}
 
 
+class NeedsTraining(Sound):
+    def describe(self):
+        return {"size": len(self.train_dataset)}
+
+
+class IgnoresTheSavedSpec(Sound):
+    def steps(self, split):
+        return Steps(after=[partial(shifted, by="train" in self.datasets)])
+
+
+class UnusualFields(Rows):
+    def read(self, indices):
+        x = super().read(indices)["x"].expand(-1, 3)
+        return {"x": x, "x_mask": (x + torch.arange(3)) % 2 == 0, "score": [float("nan")] * len(x)}
+
+
+class Unusual(Sound):
+    rows = UnusualFields
+
+    def steps(self, split):
+        return Steps(decode=[with_names])
+
+    def val_dataloader(self):
+        return [self.loader("val"), self.loader("val")]
+
+
+class LacksTraining(Sound):
+    def load_split(self, split):
+        return Path("absent").read_text() if split == "train" else Rows()
+
+
+def with_names(batch):
+    return {**batch, "name": batch["index"].numpy().astype(str)}
+
+
 def shifted(batch, by):
     return {**batch, "x": batch["x"] + by}
 
@@ -181,9 +217,15 @@ def centred(batch):
     return {**batch, "x": batch["x"] - batch["x"].mean()}
 
 
-def test_a_sound_datamodule_passes_and_the_generators_are_left_alone():
+def test_a_missing_training_split_is_not_passed_in_silence():
+    with pytest.warns(UserWarning, match="resuming are not checked.*absent"):
+        check_datamodule(LacksTraining)
+
+
+@pytest.mark.parametrize("make", [Sound, Unusual])
+def test_a_sound_datamodule_passes_and_the_generators_are_left_alone(make):
     state = torch.get_rng_state()
-    check_datamodule(Sound)
+    check_datamodule(make)
     assert torch.equal(torch.get_rng_state(), state)
     assert "PL_GLOBAL_SEED" not in os.environ
 
@@ -202,6 +244,8 @@ def test_a_sound_datamodule_passes_and_the_generators_are_left_alone():
         (partial(WithRows, PadsWithoutLengths), r"a batch equals its examples.*float32 \[\d+\], not"),
         (partial(WithRows, OtherExamples), "a batch equals its examples"),
         (partial(WithRows, ReusesItsBuffer), "a batch equals its examples"),
+        (NeedsTraining, "a stage needs only its own split.*no train split"),
+        (IgnoresTheSavedSpec, "a stage needs only its own split.*apply_saved_spec"),
         (CentresInAStep, "a batch equals its examples.*after the steps"),
         (partial(WithRows, KnowsItsWorker), "workers change nothing"),
         (partial(WithBatching, RepeatsToEvenOut), "ranks see each example once.*2 rank.*repeats examples"),

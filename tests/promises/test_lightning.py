@@ -1,6 +1,8 @@
 """The ordinary uses of Lightning beyond one `fit` and one `test`."""
 
 import json
+import pickle
+from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -142,8 +144,9 @@ def test_a_users_model_keeps_its_checkpoints_statistics_from_call_to_call(corpus
 def test_statistics_that_the_user_applied_stay(corpus, other_corpus):
     spec, datamodule, model = ready(TIMITDataModule(corpus)).spec, TIMITDataModule(other_corpus), recogniser()
     datamodule.use_saved_spec(spec)
-    fitted(model, datamodule)
-    assert model.spec["statistics"] == spec["statistics"]
+    fitted(model, datamodule).test(model, datamodule, verbose=False)
+    fitted(second := recogniser(), datamodule)
+    assert model.spec["statistics"] == second.spec["statistics"] == spec["statistics"]
 
 
 def test_a_split_from_an_earlier_call_does_not_stop_a_fit(corpus, tmp_path):
@@ -343,6 +346,34 @@ def test_examples_objects_and_secrets_stay_out_of_a_checkpoint_and_are_asked_for
     assert b"not for others" not in Path("model.ckpt").read_bytes()
     with pytest.raises(ValueError, match=f"cannot hold this run's {names}. Pass"):
         type(datamodule).load_from_checkpoint("model.ckpt")
+
+
+@dataclass
+class Scale:
+    by: float = 1.0
+
+    def __call__(self, batch):
+        return batch
+
+
+class Wraps(Numbers):
+    def __init__(self, *args, texts=(), api_token=None, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.texts = list(texts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"texts": ["a"] * 1001}, {"texts": (c for c in "ab")}, {"api_token": "abc"}, {"device_transforms": [Scale()]}],
+    ids=["many", "generator", "secret", "dataclass"],
+)
+def test_a_subclass_saves_its_settings_and_nothing_else(options):
+    datamodule = pickle.loads(pickle.dumps(Wraps(12, **options)))
+    datamodule.batch_size = 5
+    fitted(Net(), datamodule).save_checkpoint("model.ckpt")
+    assert torch.load("model.ckpt")["Wraps"]["options"] == {"train": 12}
+    loaded = Wraps.load_from_checkpoint("model.ckpt", **options)
+    assert (loaded.sizes["train"], loaded.batch_size) == (12, 5)
 
 
 def test_a_checkpoint_without_options_says_so():

@@ -11,7 +11,7 @@ from batchwell import datamodules
 from batchwell.cli import main
 from batchwell.datamodules import BinarizedArrayDataModule, SlotDataModule, SpeechDataModule, YouTube8MDataModule
 from batchwell.models import VAE, SpeechCTC, VideoClassifier
-from batchwell.transforms import Binarize
+from batchwell.transforms import Binarize, Compose, Normalize
 from tests.helpers import assert_same_batches, ready, write_json_lines
 from tests.images.files import amat_bytes, idx_bytes, save, write_mnist, write_static_mnist
 from tests.promises.jobs import assert_carries_on, train
@@ -92,6 +92,15 @@ def test_setup_opens_a_changed_file_anew(tmp_path, name):
         assert_same_batches(datamodule.loader(split), fresh.loader(split))
 
 
+@pytest.mark.parametrize("name", CHANGES)
+def test_setup_keeps_an_open_dataset_whose_files_are_the_same(tmp_path, name):
+    cases.write_data(tmp_path / "data")
+    kind, options = cases.DATAMODULES[name]
+    datamodule = ready(getattr(datamodules, f"{kind}DataModule")(**options))
+    edited = datamodule.train_dataset
+    assert ready(datamodule, "fit").train_dataset is edited
+
+
 def without_reading(loader):
     def refuse(indices):
         raise LookupError
@@ -169,7 +178,15 @@ def test_a_resume_notices_other_audio_of_the_same_length_but_not_a_copy(tmp_path
     assert_refused_in_mid_epoch_only(partial(job, copy), whole, "the recordings' digest was")
 
 
-def test_a_resume_warns_of_other_transforms(tmp_path):
-    whole = train(partial(images, transforms=[Binarize()]), save_in=tmp_path)
-    with pytest.warns(UserWarning, match="inexact: the transforms were .*mode=dynamic.* now .*mode=threshold"):
-        train(partial(images, transforms=[Binarize("threshold")]), resume=whole.checkpoints["e1b1"])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (Binarize(), Binarize("threshold"), "mode=dynamic.* now .*mode=threshold"),
+        (Compose([Binarize()]), Compose([Binarize("none")]), "mode=dynamic.* now .*mode=none"),
+        (Normalize([0.0], 2, field="image"), Normalize([0.0], 3, field="image"), r"std=\[2.0\].* now .*std=\[3.0\]"),
+    ],
+)
+def test_a_resume_warns_of_other_transforms(tmp_path, old, new, message):
+    whole = train(partial(images, transforms=[old]), save_in=tmp_path)
+    with pytest.warns(UserWarning, match=f"inexact: the transforms were .*{message}"):
+        train(partial(images, transforms=[new]), resume=whole.checkpoints["e1b1"])
