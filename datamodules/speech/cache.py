@@ -26,14 +26,14 @@ class Utterance(NamedTuple):
         id: Its name.
         features: float32 `[T, D]`.
         symbols: Its labels.
-        source_digest: Of what the features were made from. Their own last bits differ between processors.
+        source_checksum: Of what the features were made from. Their own last bits differ between processors.
         positions: For each frame, the number of its label in `symbols` or `UNALIGNED`; None without an alignment.
     """
 
     id: str
     features: NDArray[np.float32]
     symbols: list[str]
-    source_digest: str
+    source_checksum: int
     positions: NDArray[np.int64] | None = None
 
 
@@ -46,12 +46,12 @@ def write_utterances(
     numbers: dict[str, int] = {}
     sums = squares = np.zeros(1)
     contents, frames = "", ArrayWriter(folder / "features.npy")
-    for name, features, symbols, source_digest, alignment in utterances:
+    for name, features, symbols, source_checksum, alignment in utterances:
         frames.append(features)
         precise = features.astype(np.float64)
         sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
         ids.append(name)
-        contents = digest(contents.encode(), source_digest.encode(), b"" if alignment is None else alignment)
+        contents = digest(contents.encode(), source_checksum.to_bytes(4), b"" if alignment is None else alignment)
         frame_counts.append(len(features))
         label_counts.append(len(symbols))
         labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]

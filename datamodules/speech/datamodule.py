@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+from crc32c import crc32c
+
 from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
@@ -12,7 +14,6 @@ from batchwell.datamodules.speech.cache import Utterance
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.front_end import FrontEnd
 from batchwell.datamodules.speech.manifest import Recording, read_manifest
-from batchwell.datamodules.storage.cache import digest
 
 
 class SpeechDataModule(BaseSpeechDataModule):
@@ -99,6 +100,8 @@ class SpeechDataModule(BaseSpeechDataModule):
             samples = read_audio(
                 recording.audio, self.sample_rate, offset=recording.offset, duration=recording.duration
             )
-            return Utterance(recording.id, self.front_end(samples, recording.audio), recording.symbols, digest(samples))
+            return Utterance(
+                recording.id, self.front_end(samples, recording.audio), recording.symbols, crc32c(samples.data)
+            )
         except ValueError as error:
             raise ValueError(f"{recording.place}: {error}") from error

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import numpy as np
+from crc32c import crc32c
 
 from batchwell.arguments import one_of
 from batchwell.datamodules.options import LoaderOptions, Split
@@ -12,7 +13,6 @@ from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule,
 from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, Utterance
 from batchwell.datamodules.speech.fuel_hdf5 import FuelHeader, read_header, read_utterances
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, fold, phones_of
-from batchwell.datamodules.storage.cache import digest
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["dev", "valid", "val"], "test": ["test"], "predict": ["test"]}
 _BOUNDARIES = ("<start>", "<end>", "<stop>", "<s>", "</s>", "<bos>", "<eos>")
@@ -103,4 +103,4 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
             if positions is not None:
                 positions = np.append(np.where(kept, kept.cumsum() - 1, UNALIGNED), UNALIGNED)[positions]
             phones = [symbols[label] for label in labels[kept]]
-            yield Utterance(f"{name}_{row}", features, phones, digest(features), positions)
+            yield Utterance(f"{name}_{row}", features, phones, crc32c(features.tobytes()), positions)

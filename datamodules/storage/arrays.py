@@ -46,7 +46,7 @@ class ArrayWriter:
             header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (self.length, *rows.shape[1:])}
             np.lib.format.write_array_header_1_0(file, header)
             file.seek(0, os.SEEK_END)
-            file.write(rows.tobytes())
+            file.write(np.ascontiguousarray(rows).data)
 
 
 def gather_ragged(values: NDArray[Any], offsets: NDArray[np.int64], indices: NDArray[np.int64]) -> Ragged:

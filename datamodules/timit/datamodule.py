@@ -5,13 +5,14 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+from crc32c import crc32c
+
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
 from batchwell.datamodules.speech.cache import Utterance
 from batchwell.datamodules.speech.front_end import FrontEnd
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, phones_of
-from batchwell.datamodules.storage.cache import digest
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.datamodules.timit.splits import TimitSplits
@@ -122,4 +123,4 @@ class TIMITDataModule(BaseSpeechDataModule):
             )
         features = self.front_end(samples, audio_file)
         positions = labels.positions_at(self.front_end.frame_centers(len(features)))
-        return Utterance(files.id, features, labels.phones, digest(samples), positions)
+        return Utterance(files.id, features, labels.phones, crc32c(samples.data), positions)
