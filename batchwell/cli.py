@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ COMMANDS = {
     "predict": ("run", "Write a run's predictions."),
     "prepare": ("prepare", "Download, index and cache the data ahead of a job."),
     "inspect": ("inspect", "Describe the data, time its loader and draw a batch."),
+    "compare": ("compare", "Tabulate the scores of runs, beside the published ones."),
     "synthesize": ("synthesize", "Write a small synthetic TIMIT or YouTube-8M corpus."),
 }
 
@@ -42,12 +44,13 @@ def main(args: Sequence[str] | None = None) -> None:
     if command not in COMMANDS:
         guesses = difflib.get_close_matches(command, COMMANDS, n=1) or COMMANDS
         _fail(f"There is no command {command!r}. Did you mean {' or '.join(guesses)}?", status=2)
-    module = import_module(f"batchwell.commands.{COMMANDS[command][0]}")
     with _plain_messages(), warnings.catch_warnings():
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
         try:
-            module.main(command, options)
+            import_module(f"batchwell.commands.{COMMANDS[command][0]}").main(command, options)
+        except KeyboardInterrupt:
+            _fail("Interrupted.", status=128 + signal.SIGINT)
         except Exception as error:
             from batchwell.errors import is_refusal, users_call
 
@@ -79,6 +82,11 @@ def _fail(message: str, status: int = 1) -> NoReturn:
     raise SystemExit(status)
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "batchwell: warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
 @contextmanager
 def _plain_messages() -> Iterator[None]:
     """Shows the library's log and each warning as a line of text, without Lightning's advertisements."""
@@ -88,6 +96,7 @@ def _plain_messages() -> Iterator[None]:
 
     log, lightning_log = logging.getLogger("batchwell"), logging.getLogger("lightning.pytorch.utilities.rank_zero")
     handler, level, format_warning = logging.StreamHandler(), log.level, warnings.formatwarning
+    handler.setFormatter(_Formatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     lightning_log.addFilter(is_no_tip)

@@ -5,6 +5,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -17,17 +18,27 @@ from batchwell.batch import Batch
 from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices, check_dataset, example_lengths
 from batchwell.datamodules.loading.fields import describe_fields
+from batchwell.datamodules.loading.keys import Keys
 from batchwell.datamodules.loading.loader import NO_OVERFIT_BATCHES, Loader
 from batchwell.datamodules.loading.pipeline import Pipeline, Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget
 from batchwell.datamodules.loading.sampler import PlanSampler, SharedState, evaluation_examples, training_examples
-from batchwell.datamodules.options import SPLITS, SPLITS_OF_STAGE, Split, count_or_share, splits_of, transform_list
+from batchwell.datamodules.options import (
+    SPLITS,
+    SPLITS_OF_STAGE,
+    TRANSFORM_OPTIONS,
+    Split,
+    count_or_share,
+    splits_of,
+    transform_list,
+)
+from batchwell.datamodules.protocol import complete_protocol
 from batchwell.datamodules.saved_options import SavesOptions
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
 from batchwell.files import FileWatch
 from batchwell.plain import to_plain
-from batchwell.transforms.compose import Transform, describe_step, step_name
+from batchwell.transforms.compose import Transform, describe_step
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,6 +61,7 @@ class _Opened(NamedTuple):
     """A dataset as `setup` opened it. An equal `version` means that its files have not changed."""
 
     dataset: BatchDataset
+    size: int
     watch: FileWatch
     version: object
 
@@ -64,6 +76,8 @@ class BaseDataModule(SavesOptions, ABC):
 
     default_batch_size = 32
     max_frames: int | None = None  # a subclass sets it to batch by its datasets' `lengths`
+    scored_fields: tuple[str, ...] = ()  # a transform that may change one of these is a departure
+    compares_test_in_fit = False  # whether `fit` also opens the test split, to warn of examples that training shares
 
     def __init__(
         self,
@@ -176,6 +190,9 @@ class BaseDataModule(SavesOptions, ABC):
     def prepare_data(self) -> None:
         trainer = self._shared.running_trainer
         missing = self._for_each_split(trainer.state.fn if trainer else None, self.prepare_split)
+        if trainer and trainer.state.fn == "fit" and self.compares_test_in_fit:
+            with suppress(OSError, TypeError, ValueError):  # a fault of that split is for `test` to report
+                self.prepare_split("test")
         if len(missing) == len(SPLITS):
             raise missing["train"]
         for split, error in missing.items():
@@ -205,6 +222,8 @@ class BaseDataModule(SavesOptions, ABC):
             self._apply_saved_spec(saved.spec, saved.model)
         elif self._users_spec is not None:
             self._apply_saved_spec(self._users_spec, None)
+        if stage == "fit" and (trainer is None or trainer.is_global_zero):
+            self._warn_of_shared_examples()
         if trainer:
             self._suit_trainer(trainer, stage)
 
@@ -245,6 +264,16 @@ class BaseDataModule(SavesOptions, ABC):
         """How many examples each open split serves."""
         return {split: len(self._examples(split)) for split in self.datasets}
 
+    def example_keys(self, split: Split) -> Keys | None:
+        """The `example_keys` of the examples that a split serves, if its dataset has any."""
+        keys = self.dataset(split).example_keys
+        return keys if keys is None or split != "train" else keys[self._examples(split)]
+
+    def is_altered(self, split: Split) -> bool:
+        """Whether an open dataset has been replaced or resized since `setup` opened it."""
+        dataset, opened = self.dataset(split), self._opened.get(split)
+        return opened is None or dataset is not opened.dataset or len(dataset) != opened.size
+
     @property
     def spec(self) -> dict[str, Any]:
         """The data in plain values: `fields`, `splits`, `protocol`, and the subclass's symbols and statistics."""
@@ -252,22 +281,10 @@ class BaseDataModule(SavesOptions, ABC):
             if not self.datasets:
                 raise ValueError("The data is not known yet. Call prepare_data() and setup(stage) first.")
             described = to_plain(self._hook_result("describe", dict, self.describe()), "describe()")
-            if not isinstance(described.setdefault("protocol", BaseDataModule.describe(self)["protocol"]), dict):
-                raise TypeError(f"The protocol in describe() must be a dict, not {described['protocol']!r}.")
-            protocol = {"departures": [], **described["protocol"]}
-            if not isinstance(protocol["departures"], list | tuple):
-                raise TypeError(
-                    f"The departures in describe() must be a list of sentences, not {protocol['departures']!r}."
-                )
-            protocol["benchmark"] = not protocol["departures"]
-            if self.train_subset is not None:
-                protocol["train_subset"] = self.train_subset
-            for option in ("transforms", "train_transforms", "device_transforms"):
-                if steps := getattr(self, option):
-                    protocol[option] = [step_name(step) for step in steps]
             split, dataset = next(iter(self.datasets.items()))
             fields = describe_fields(dataset, self._pipeline(split))
-            self._spec = {"fields": fields, "splits": self.split_sizes, **described, "protocol": protocol}
+            self._spec = {"fields": fields, "splits": self.split_sizes, **described}
+            self._spec |= complete_protocol(self, described)
         return self._spec
 
     def train_dataloader(self) -> Loader:
@@ -374,13 +391,23 @@ class BaseDataModule(SavesOptions, ABC):
             return
         check_dataset(dataset, f"{type(self).__name__}.load_split({split!r})")
         watch = FileWatch(dataset.watched_files)
-        version = (len(dataset), watch.stamps or dataset.fingerprint or object())
-        if earlier is not None and held is not None and version == earlier.version:
+        size, version = len(dataset), watch.stamps or dataset.fingerprint or object()
+        if earlier is not None and held is not None and (size, version) == (earlier.size, earlier.version):
             dataset = held  # with whatever the user has changed in it
-        self._opened[split] = _Opened(dataset, watch, version)
+        self._opened[split] = _Opened(dataset, size, watch, version)
         # In a fixed order, since `spec` describes the first: the split to predict may have no labels.
         opened = {**self.datasets, split: dataset}
         self.datasets = {name: opened[name] for name in SPLITS if name in opened}
+
+    def _warn_of_shared_examples(self) -> None:
+        scored = {split: self.datasets[split].example_keys for split in self.datasets.keys() & {"val"}}
+        with suppress(OSError, TypeError, ValueError):
+            if self.compares_test_in_fit and (test := self.load_split("test")) is not None:
+                scored["test"] = test.example_keys
+        if any(keys is not None for keys in scored.values()) and (trained := self.example_keys("train")) is not None:
+            for split, keys in scored.items():
+                if keys is not None and (count := np.isin(keys, trained).sum()):
+                    log.warning("Training shares %d of the %d examples of the %s split.", count, len(keys), split)
 
     def _suit_trainer(self, trainer: Trainer, stage: str | None) -> None:
         if trainer.overfit_batches:  # type: ignore[attr-defined]
@@ -409,7 +436,7 @@ class BaseDataModule(SavesOptions, ABC):
         return result
 
     def _loader_settings(self) -> dict[str, Any]:
-        steps = [*self.transforms, *self.train_transforms, *self.device_transforms]
+        steps = (step for option in TRANSFORM_OPTIONS for step in getattr(self, option))
         settings = self._hook_result("resume_settings", dict, self.resume_settings())
         return {"data settings": settings, "transforms": [describe_step(step) for step in steps]}
 

@@ -11,6 +11,7 @@ from batchwell.transforms.compose import Transform
 
 Split = Literal["train", "val", "test", "predict"]
 
+TRANSFORM_OPTIONS = ("transforms", "train_transforms", "device_transforms")
 SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
 SPLITS_OF_STAGE: dict[str, tuple[Split, ...]] = {
     "fit": ("train", "val"),

@@ -34,6 +34,9 @@ class AcousticModel(ReferenceModel):
     """
 
     num_blanks = 0  # the outputs that follow the phones
+    scored_fields: tuple[str, ...] = ("phonemes",)
+    scoring_options = ("scoring",)
+    scoring_members = ("score",)
 
     def __init__(
         self,

@@ -9,10 +9,13 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor
 from torchmetrics import Metric
 
 from batchwell.plain import without_numpy
+from batchwell.training.install import put_first, track_training
+from batchwell.training.record import forget_record, load_record, save_record
 
 CHECKPOINT_VERSION = 1
 
@@ -29,14 +32,21 @@ class ReferenceModel(LightningModule, ABC):
     Attributes:
         spec: The description of the data that the layers were built for.
         monitor: The validation score that picks the best checkpoint, and which way is better.
+        scored_fields: The fields that its scores are taken against, which no transform may alter.
+        scoring_options: The options that only evaluation uses. A protocol gives all others as they were in training.
+        scoring_members: The methods that compute its scores. batchwell cannot vouch for a subclass that replaces one.
     """
 
     monitor: tuple[str, Literal["min", "max"]]
+    scored_fields: tuple[str, ...] = ()
+    scoring_options: tuple[str, ...] = ()
+    scoring_members: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
         self.spec: Spec | None = None
         self._is_provisional = False  # built for scoring, and neither trained nor loaded since
+        self._expects_weights = False  # between a checkpoint's hook and its weights
         self.register_load_state_dict_post_hook(_note_loaded_weights)  # type: ignore[no-untyped-call]
 
     def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:
@@ -96,14 +106,17 @@ class ReferenceModel(LightningModule, ABC):
             self.log("train/loss", loss, prog_bar=True, batch_size=batch_size)
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        if (trainer := self.attached_trainer) is None:
+            return []
         # Callbacks are set up before the model, and some, such as weight averaging, then copy or freeze its layers.
-        callbacks: list[Callback] = getattr(self.attached_trainer, "callbacks", [])
-        own_setup = [each for each in callbacks if type(each).setup is not Callback.setup]
-        if not all(isinstance(each, Checkpoint | ProgressBar) for each in own_setup):
-            callbacks[:] = [_BuildLayersFirst(), *(each for each in callbacks if type(each) is not _BuildLayersFirst)]
+        own_setup = [each for each in getattr(trainer, "callbacks", ()) if type(each).setup is not Callback.setup]
+        if not all(isinstance(each, Checkpoint | ProgressBar) or _is_batchwells(each) for each in own_setup):
+            put_first(trainer, _BuildLayersFirst())
         return []
 
     def setup(self, stage: str) -> None:
+        if trainer := self.attached_trainer:
+            track_training(trainer)
         self._size_from_data(stage)
         self._check_data()
         if stage == "fit":
@@ -119,6 +132,7 @@ class ReferenceModel(LightningModule, ABC):
             "model": type(self).__name__,
             "spec": without_numpy(self.spec),
         }
+        save_record(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("batchwell")
@@ -134,6 +148,8 @@ class ReferenceModel(LightningModule, ABC):
         self.use_spec(saved["spec"])
         self._check_data()
         self._check_weights(checkpoint["state_dict"], saved["model"])
+        load_record(self, checkpoint)
+        self._expects_weights = True
 
     @property
     def attached_trainer(self) -> Trainer | None:
@@ -189,4 +205,11 @@ class _BuildLayersFirst(Callback):
 
 
 def _note_loaded_weights(model: ReferenceModel, incompatible_keys: object) -> None:
-    model._is_provisional = False
+    trainer = model.attached_trainer
+    if not model._expects_weights and not (trainer and trainer.state.status == TrainerStatus.RUNNING):
+        forget_record(model)
+    model._is_provisional = model._expects_weights = False
+
+
+def _is_batchwells(callback: Callback) -> bool:
+    return type(callback).__module__.startswith("batchwell.")

@@ -20,6 +20,7 @@ class FrameClassifier(AcousticModel):
     """
 
     monitor = ("val/accuracy", "max")
+    scored_fields = ("phonemes", "frame_labels")
 
     def needs(self, spec: Spec) -> dict[str, Any]:
         needs = super().needs(spec)

@@ -62,6 +62,7 @@ class SequenceClassifier(ReferenceModel):
             raise ValueError("embedding_size, hidden_size, num_layers and at least one window must each be 1 or more.")
         self.save_hyperparameters(ignore="spec")
         self.input_slot, self.label_slot = input_slot, label_slot
+        self.scored_fields = (label_slot,)
         self.pool = SequencePool(pooling, level=0)
         self.dropout = nn.Dropout(dropout)
         self.val_loss, self.test_loss = MeanNLL(), MeanNLL()

@@ -48,6 +48,9 @@ class VAE(ReferenceModel):
     """
 
     monitor = ("val/nll", "min")
+    scored_fields = ("image",)
+    scoring_options = ("val_samples", "test_samples", "eval_seed")
+    scoring_members = ("log_likelihood", "_estimate", "_flat")
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class VAE(ReferenceModel):
     def protocol(self) -> dict[str, Any]:
         return {
             **{name: self.hparams[name] for name in ("num_layers", "objective", "k", "eval_seed")},
-            "unit": "nats an image",
+            "unit": "nats per image",
             "val_importance_samples": self.val_samples,
             "test_importance_samples": self.test_samples,
         }

@@ -58,6 +58,9 @@ class VideoClassifier(ReferenceModel):
     """
 
     monitor = ("val/gap", "max")
+    scored_fields = ("labels",)
+    scoring_options = ("top_k",)
+    scoring_members = ("_log_scores",)
     rgb_scale: Tensor
 
     def __init__(

@@ -90,6 +90,11 @@ def describe_step(transform: object) -> str:
     if isinstance(transform, Compose):
         return f"Compose({', '.join(map(describe_step, transform.transforms))})"
     options = without_numpy(vars(transform)) if type(transform).__module__.startswith("batchwell.") else {}
-    shown = (f"{name}={step_name(value) if callable(value) else value}" for name, value in options.items())
+    shown = (f"{name}={_describe_option(value)}" for name, value in options.items())
     text = ", ".join(shown)
     return f"{step_name(transform)}({text if len(text) < 200 else f'checksum {zlib.crc32(text.encode())}'})"
+
+
+def _describe_option(value: object) -> object:
+    # A module's text gives its settings, while a function's holds its address.
+    return step_name(value) if callable(value) and not isinstance(value, torch.nn.Module) else value

@@ -11,7 +11,7 @@ from torch import Tensor
 NoiseKey = tuple[int | str, ...]
 
 # SplitMix64's constants. NumPy applies an array without axes in half the time of a scalar.
-_GOLDEN_GAMMA = np.array(0x9E3779B97F4A7C15, np.uint64)
+GOLDEN_GAMMA = np.array(0x9E3779B97F4A7C15, np.uint64)
 _MULTIPLIERS = [np.array(value, np.uint64) for value in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 _SHIFTS = [np.array(value, np.uint64) for value in (30, 27, 31)]
 
@@ -37,7 +37,7 @@ class Noise:
         """Draws one 64-bit seed per example, `[B]`."""
         stream = _stream(self.key, self._num_draws)
         self._num_draws += 1
-        return _split_mix(self.index.numpy(force=True).astype(np.uint64) * _GOLDEN_GAMMA + stream)
+        return split_mix(self.index.numpy(force=True).astype(np.uint64) * GOLDEN_GAMMA + stream)
 
     def words(self, count: int) -> NDArray[np.uint32]:
         """Draws uniform 32-bit words, `[B, count]`."""
@@ -64,10 +64,10 @@ def _stream(key: NoiseKey, draw: int) -> np.uint64:
 
 @lru_cache(maxsize=8)
 def _hashed_counters(count: int) -> NDArray[np.uint32]:
-    return _split_mix(np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN_GAMMA).astype(np.uint32)
+    return split_mix(np.arange(1, count + 1, dtype=np.uint64) * GOLDEN_GAMMA).astype(np.uint32)
 
 
-def _split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of SplitMix64, in place."""
     state ^= state >> _SHIFTS[0]
     state *= _MULTIPLIERS[0]

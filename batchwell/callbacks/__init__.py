@@ -1,6 +1,8 @@
 """Exact resume, and the writers of a run's files."""
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
+from batchwell.callbacks.curves import CurveWriter
+from batchwell.callbacks.divergence import StopOnNaN
 from batchwell.callbacks.exact_resume import ExactResume
 from batchwell.callbacks.kaggle import KaggleWriter
 from batchwell.callbacks.pictures import PictureWriter
@@ -9,10 +11,12 @@ from batchwell.callbacks.results import ResultsWriter
 
 __all__ = [
     "BestCheckpoint",
+    "CurveWriter",
     "ExactResume",
     "KaggleWriter",
     "LastCheckpoint",
     "PictureWriter",
     "PredictionWriter",
     "ResultsWriter",
+    "StopOnNaN",
 ]

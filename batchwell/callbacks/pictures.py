@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from batchwell.callbacks.logs import log_picture
 from batchwell.files import write_whole
 from batchwell.pictures import image_grid
 
@@ -47,7 +49,18 @@ class PictureWriter(Callback):
         for name, grid in grids.items():
             with write_whole(folder / f"{name}.png") as path:
                 save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), path)
+            log_picture(trainer, folder / f"{name}.png")
         trainer.print(f"Pictures of samples and reconstructions are in {folder}")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that was killed after its last checkpoint resumes with no batch left to train on.
+        picture, loader = Path(trainer.default_root_dir, "pictures", "reconstructions.png"), trainer.train_dataloader
+        if trainer.is_global_zero and _can_draw(pl_module) and trainer.ckpt_path and loader is not None:
+            checkpoint = Path(trainer.ckpt_path)
+            if not picture.exists() or (checkpoint.exists() and picture.stat().st_mtime < checkpoint.stat().st_mtime):
+                batch = move_data_to_device(next(iter(loader)), pl_module.device)
+                self.on_train_batch_start(trainer, pl_module, batch, 0)
+                self.on_train_end(trainer, pl_module)
 
     on_test_batch_start = on_train_batch_start
     on_test_end = on_train_end

@@ -1,6 +1,8 @@
 """Streaming predictions to one file, from any number of ranks."""
 
+import filecmp
 import json
+import logging
 import pickle
 import tempfile
 from collections import deque
@@ -11,12 +13,14 @@ from typing import IO, Any
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
-from batchwell.batch import Ragged
+from batchwell.batch import Ragged, Sparse
+from batchwell.callbacks.protocol import is_cut_short
 from batchwell.files import write_whole
 
-_BATCHES_A_ROUND = 64
+log = logging.getLogger(__name__)
+
+_BATCHES_PER_ROUND = 64
 
 
 class PredictionWriter(Callback):
@@ -25,6 +29,8 @@ class PredictionWriter(Callback):
     `predict_step` returns a dict of columns with one entry per example, or a single column, saved as
     `prediction`. Lines come in the order of a single process. Ranks need no shared disk. A subclass
     writes another format by setting `file_name` and `header` and overriding `line`.
+
+    Earlier predictions that differ are kept as `NAME.previous`, and those of a trial with a limit go to `NAME.trial`.
 
     Args:
         path: By default `file_name` in the Trainer's `default_root_dir`.
@@ -77,12 +83,18 @@ class PredictionWriter(Callback):
             if not trainer.is_global_zero:
                 deque(texts, maxlen=0)  # every rank takes part in each round
                 return
-            with (
-                write_whole(self._path(trainer)) as path,
-                path.open("w", encoding="utf-8", errors="backslashreplace") as file,
-            ):
-                file.writelines(chain([f"{self.header}\n"] if self.header else [], texts))
-        trainer.print(f"\nPredictions are in {self._path(trainer)}")
+            path = self._path(trainer)
+            if (is_trial := is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)) and path.exists():
+                path = path.with_suffix(f".trial{path.suffix}")
+            with write_whole(path) as partial:
+                with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(chain([f"{self.header}\n"] if self.header else [], texts))
+                if not is_trial and path.exists() and not filecmp.cmp(path, partial, shallow=False):
+                    previous = path.replace(path.with_suffix(f".previous{path.suffix}"))
+                    log.warning("These predictions differ from the earlier ones, which are now in %s.", previous)
+        if is_trial:
+            log.warning("limit_predict_batches leaves examples out of %s.", path)
+        trainer.print(f"\nPredictions are in {path}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._spool is not None:
@@ -92,12 +104,13 @@ class PredictionWriter(Callback):
         return Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, self.file_name)
 
 
-def _as_list(column: Any) -> list[Any]:
-    if isinstance(column, Ragged):
-        return column.to_list()
-    if isinstance(column, Tensor):
+def _as_list(column: Any) -> Any:
+    """Nested lists of Python's own values."""
+    if isinstance(column, Ragged | Sparse):
+        column = column.to_list()
+    if hasattr(column, "tolist"):
         return column.tolist()
-    return [item.tolist() if hasattr(item, "tolist") else item for item in column]
+    return [_as_list(item) for item in column] if isinstance(column, list | tuple) else column
 
 
 def _merged(own: Iterator[str], world_size: int) -> Iterator[str]:
@@ -107,7 +120,7 @@ def _merged(own: Iterator[str], world_size: int) -> Iterator[str]:
         return
     while True:
         gathered: list[Any] = [None] * world_size
-        dist.all_gather_object(gathered, list(islice(own, _BATCHES_A_ROUND)))
+        dist.all_gather_object(gathered, list(islice(own, _BATCHES_PER_ROUND)))
         if not any(gathered):
             return
         yield from chain.from_iterable(zip_longest(*gathered, fillvalue=""))

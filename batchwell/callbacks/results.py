@@ -1,16 +1,23 @@
 """Saving each score beside the protocol that produced it."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.files import write_whole
-from batchwell.plain import without_numpy
+from batchwell.callbacks.logs import log_text
+from batchwell.callbacks.protocol import score_protocol
+from batchwell.datamodules.options import Split
+from batchwell.results import Results
+from batchwell.training.install import track_training
 
-RESULTS_VERSION = 1
+log = logging.getLogger(__name__)
+
+_NOT_PRINTED = {"departures", "training", "versions", "scores", "split_digest", "steps_in_scoring"}
+_CIRCUMSTANCES = {"checkpoint", "device", "versions"}
 
 
 class ResultsWriter(Callback):
@@ -18,7 +25,7 @@ class ResultsWriter(Callback):
 
     The file has `metrics`; `protocol`, that of the latest scores; and `protocols`, which keeps that of
     the `val` and of the `test` scores, since they may come from different commands. A score that is not
-    finite is saved as null.
+    finite is saved as null. Scores that other ones displace, or that further training outdates, move to `superseded`.
 
     Args:
         path: By default `results.json` in the Trainer's `default_root_dir`.
@@ -26,78 +33,67 @@ class ResultsWriter(Callback):
 
     def __init__(self, path: str | None = None) -> None:
         self.path = path
-        self._loaded_step: int | None = None
+        self._has_trained = False
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._loaded_step = checkpoint.get("global_step")
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        track_training(trainer)
+        self._has_trained = False
+        if stage != "predict":
+            self._open(trainer)  # a file that cannot take the scores is refused before they are worked for
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loaded_step = None
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report(trainer, "val")
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if not self._has_trained and trainer.is_global_zero and (results := self._open(trainer)).scores("test"):
+            self._supersede(results, "test", "Training goes on")
+            results.save()
+        self._has_trained = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "validate":
-            self._report(trainer, "val")
-        elif not trainer.sanity_checking:
+        if not trainer.sanity_checking and trainer.is_global_zero:
             self._write(trainer, "val")
+            if trainer.state.fn == "validate":
+                self._report(trainer, "val")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            if not self._open(trainer).scores("val"):
+                self._write(trainer, "val")  # the facts of training, even without a score
+            self._report(trainer, "val")
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report(trainer, "test")
+        if trainer.is_global_zero:
+            self._write(trainer, "test")
+            self._report(trainer, "test")
 
-    def _report(self, trainer: Trainer, split: str) -> None:
-        if not trainer.is_global_zero:
-            return
-        if trainer.state.fn != "fit" or not self._path(trainer).exists():
-            self._write(trainer, split)
-        protocol = self._protocol(trainer, split)
-        departures = protocol.pop("departures", [])
-        lines = [f"{name:<24}{value:.4f}" for name, value in _scores(trainer, split).items()]
-        lines.append("Protocol: " + ", ".join(f"{name}={value}" for name, value in protocol.items()))
-        lines += [f"Not comparable with published scores: {departure}" for departure in departures]
-        trainer.print("\n" + "\n".join([*lines, f"Saved in {self._path(trainer)}"]))
+    def _write(self, trainer: Trainer, split: Split) -> None:
+        metrics, is_fitting = trainer.callback_metrics.items(), trainer.state.fn == "fit"
+        scores = {name: float(value) for name, value in metrics if not is_fitting or name.startswith(split)}
+        protocol = json.loads(json.dumps(score_protocol(trainer, split, scores), default=str))
+        results, saved = (
+            self._open(trainer),
+            {name: each if math.isfinite(each) else None for name, each in scores.items()},
+        )
+        if not is_fitting and (earlier := results.scores(split)):
+            old = results.protocol(split)
+            if earlier != saved or any(old[name] != protocol.get(name) for name in old.keys() - _CIRCUMSTANCES):
+                self._supersede(results, split, "These scores are of another checkpoint or protocol")
+        results.put(split, saved, protocol)
+        results.save()
 
-    def _write(self, trainer: Trainer, split: str) -> None:
-        if not trainer.is_global_zero:
-            return
-        path = self._path(trainer)
-        try:
-            results = json.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
-        except ValueError as error:
-            raise ValueError(
-                f"{path} is not valid JSON ({error}), so the scores cannot be added. Move it away."
-            ) from error
-        # An earlier score of this split must not stand beside the new protocol.
-        kept = {name: value for name, value in results.get("metrics", {}).items() if not name.startswith(f"{split}/")}
-        scores = {name: value if math.isfinite(value) else None for name, value in _scores(trainer, split).items()}
-        protocol = self._protocol(trainer, split)
-        protocols = {**results.get("protocols", {}), split: protocol}
-        results.update(version=RESULTS_VERSION, metrics={**kept, **scores}, protocol=protocol, protocols=protocols)
-        with write_whole(path) as partial:
-            partial.write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    def _supersede(self, results: Results, split: Split, cause: str) -> None:
+        old = results.protocol(split)
+        origin = f"{old.get('checkpoint', 'the model')} after {old.get('training_steps', 'some')} steps"
+        log.warning('%s, so the %s scores of %s move to "superseded" in %s.', cause, split, origin, results.path)
+        results.supersede(split)
 
-    def _protocol(self, trainer: Trainer, split: str) -> dict[str, Any]:
-        data = getattr(getattr(trainer, "datamodule", None), "spec", {})
-        model = trainer.lightning_module
-        protocol = without_numpy({**data.get("protocol", {}), **getattr(model, "protocol", {})})
-        departures = list(protocol.get("departures", []))
-        if split in data.get("splits", {}):
-            protocol["split_size"] = data["splits"][split]
-        limit = trainer.limit_test_batches if split == "test" else trainer.limit_val_batches
-        if isinstance(limit, int) or limit < 1:
-            departures.append(f"limit_{split}_batches={limit} may leave examples out.")
-        trained_on = (getattr(model, "spec", None) or {}).get("protocol", {})
-        departures += [f"In training: {each}" for each in trained_on.get("departures", []) if each not in departures]
-        if trainer.state.fn != "fit" and trainer.ckpt_path:
-            protocol["checkpoint"] = Path(trainer.ckpt_path).name
-        protocol["training_steps"] = trainer.global_step if self._loaded_step is None else self._loaded_step
-        return {**protocol, "departures": departures, "benchmark": protocol.get("benchmark", False) and not departures}
+    def _report(self, trainer: Trainer, split: Split) -> None:
+        results = self._open(trainer)
+        protocol, scores = results.protocol(split), results.scores(split).items()
+        lines = [f"{name:<24}{math.nan if value is None else value:.4f}" for name, value in scores]
+        shown = (f"{name}={value}" for name, value in protocol.items() if name not in _NOT_PRINTED)
+        lines.append(f"Protocol: {', '.join(shown)}")
+        lines += [f"Not comparable with published scores: {departure}" for departure in protocol.get("departures", ())]
+        trainer.print("\n" + "\n".join([*lines, f"Saved in {results.path}"]))
+        log_text(trainer, f"protocol/{split}", json.dumps(protocol, indent=2, ensure_ascii=False))
 
-    def _path(self, trainer: Trainer) -> Path:
-        return Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "results.json")
-
-
-def _scores(trainer: Trainer, split: str) -> dict[str, float]:
-    metrics = trainer.callback_metrics.items()
-    return {name: float(value) for name, value in metrics if trainer.state.fn != "fit" or name.startswith(split)}
+    def _open(self, trainer: Trainer) -> Results:
+        return Results(Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "results.json"))

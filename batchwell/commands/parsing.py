@@ -1,6 +1,7 @@
 """Reading a command's configs and flags, with LightningCLI."""
 
 import argparse
+import json
 import re
 import sys
 import warnings
@@ -9,15 +10,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
+from jsonargparse import ActionYesNo
 from jsonargparse.typing import PositiveInt
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
+from batchwell.commands.saved_config import FLAGS_OF_ONE_CALL, PRINTED_HEADER, config_text, read_config
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
-from batchwell.datamodules.formats.text import open_file
 
 _HINT = (
     "A command takes --config NAME_OR_PATH, then --data.OPTION, --model.OPTION or --trainer.OPTION. In a config, "
@@ -34,6 +35,16 @@ class Parser(LightningArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ValueError(message) from ex
+
+    def dump(self, *args: Any, **options: Any) -> str:
+        """What `--print_config` prints."""
+        if "format" in options or options.get("with_comments"):
+            return str(super().dump(*args, **options))
+        return config_text(self.settings(*args, **options), PRINTED_HEADER)
+
+    def settings(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """A parsed config as plain values."""
+        return dict(json.loads(super().dump(*args, format="json", **options)))
 
     def instantiate_classes(self, *args: Any, **kwargs: Any) -> Any:
         """Lets a constructor's error through. jsonargparse would bury its text among all the types that it tried."""
@@ -90,6 +101,9 @@ class BatchwellCLI(LightningCLI):
             )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        for name in FLAGS_OF_ONE_CALL:  # a config that another command has printed may hold them
+            if not any(action.dest == name for action in parser._actions):
+                parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
         try:
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
@@ -101,6 +115,9 @@ class BatchwellCLI(LightningCLI):
             type=PositiveInt,
             default=500,
             help="How often fit saves last.ckpt within an epoch.",
+        )
+        parser.add_argument(
+            "--tensorboard", action=ActionYesNo, nargs="?", help="Also log to TensorBoard, in the run's folder."
         )
 
 
@@ -131,21 +148,6 @@ def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
     parser.add_argument("-c", "--config", action="append", default=[])
     known, flags = parser.parse_known_args(args)
     return [_config_path(name) for name in known.config], flags
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """A config's contents, as plain values."""
-    try:
-        with open_file(path, "rt", encoding="utf-8-sig") as file:
-            contents = yaml.safe_load(file)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(contents, dict):
-        raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
-    for key, section in contents.items():
-        if isinstance(section, dict) and not section.get("class_path", True):
-            raise ValueError(f"{path} leaves the class_path of {key} empty. Name a class there.")
-    return contents
 
 
 def _shorten_parser_error(message: str) -> str:

@@ -3,40 +3,50 @@
 import logging
 import signal
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import ActionYesNo
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
+from batchwell.callbacks.curves import CurveWriter
+from batchwell.callbacks.divergence import StopOnNaN
 from batchwell.callbacks.exact_resume import ExactResume
+from batchwell.callbacks.logs import SettingsLogger
 from batchwell.callbacks.pictures import PictureWriter
 from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
-from batchwell.commands.parsing import BatchwellCLI, split_configs
+from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
 from batchwell.commands.run_folder import RunFolder
+from batchwell.commands.saved_config import SAVED_HEADER, config_text
+from batchwell.extras import import_extra
 from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
-
-_FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only")
 
 
 def main(command: str, args: Sequence[str]) -> None:
     """Runs one of the Trainer's four jobs in a run folder."""
     configs, flags = split_configs(args)
     folder = RunFolder.from_arguments(command, configs, flags)
+    cli = RunCLI(command, configs if command == "fit" else folder.evaluation_configs(configs), flags, folder)
     try:
-        RunCLI(command, configs if command == "fit" else folder.evaluation_configs(configs), flags, folder).run()
+        cli.run()
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
         log.warning("Stopped by SIGTERM.%s", " --ckpt_path last carries on." if command == "fit" else "")
         raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # which Lightning turns into the status 1
+            raise KeyboardInterrupt from None
+        raise
 
 
 class RunCLI(BatchwellCLI):
@@ -56,68 +66,92 @@ class RunCLI(BatchwellCLI):
 
     def before_instantiate_classes(self) -> None:
         config = self.config
-        config.trainer.default_root_dir = str(self.folder.path)
+        config.trainer.default_root_dir = None  # so that a copy of the saved config cannot lead back to this run
         if self.command == "fit":
-            may_write = config.overwrite or config.trainer.fast_dev_run  # a trial saves nothing
-            self.checkpoint = self.folder.checkpoint_to_resume(config.ckpt_path, may_write)
+            self.checkpoint = self.folder.checkpoint_to_resume(config.ckpt_path)
         else:
             self.checkpoint = self.folder.checkpoint_to_evaluate(config.ckpt_path)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init.trainer
-        given = options.callbacks if isinstance(options.callbacks, list) else list(filter(None, [options.callbacks]))
+        given = _as_list(options.callbacks)
         given_types = {type(callback) for callback in given}
-        callbacks = [*given, *(callback for callback in self._callbacks() if type(callback) not in given_types)]
+        first, rest = ([each for each in part if type(each) not in given_types] for part in self._callbacks())
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
-            callbacks.insert(0, CalmProgressBar())  # first, so that it closes before the scores are printed
-        if options.logger in (None, True):
-            kwargs["logger"] = CSVLogger(self.folder.path, name="logs") if self.command == "fit" else False
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
+        if options.logger is not False:
+            kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
+        kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.folder.path)}
+        return super().instantiate_trainer(**kwargs)
 
     def run(self) -> None:
         """Runs the command."""
         extra = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command, {"verbose": False})
-        getattr(self.trainer, self.command)(
-            self.model,
-            datamodule=self.datamodule,
-            ckpt_path=self.checkpoint,
-            weights_only=self.config.weights_only,
-            **extra,
-        )
-
-    def _callbacks(self) -> list[Callback]:
-        options = self.config.trainer
-        callbacks: list[Callback] = [ExactResume(), _StopEvaluationOnSigterm()]
-        if options.enable_checkpointing is not False:
-            callbacks += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
-        if options.fast_dev_run:
-            return callbacks
-        callbacks += [ResultsWriter(), PictureWriter(), PredictionWriter()]
-        if self.command == "fit":
-            config = self.config.clone()
-            for flag in _FLAGS_OF_ONE_CALL:
-                config.pop(flag)
-            text = self.parser.dump(config, skip_none=False, skip_validation=True)
-            callbacks.append(
-                _OpenRun(self.folder, text, clear=self.config.overwrite and not self.folder.owns(self.checkpoint))
+        writes_run = self.command == "fit" and not self.config.trainer.fast_dev_run  # a trial saves nothing
+        with self.folder.locked() if writes_run and self.trainer.is_global_zero else nullcontext():
+            if writes_run:
+                self._open_run.stale = self.folder.files_to_replace(self.checkpoint, overwrite=self.config.overwrite)
+            getattr(self.trainer, self.command)(
+                self.model,
+                datamodule=self.datamodule,
+                ckpt_path=self.checkpoint,
+                weights_only=self.config.weights_only,
+                **extra,
             )
-        return callbacks
+
+    def _callbacks(self) -> tuple[list[Callback], list[Callback]]:
+        """Those that go before the config's own, and those that go after."""
+        options = self.config.trainer
+        first: list[Callback] = [StopOnNaN()]
+        rest: list[Callback] = [ExactResume(), _StopEvaluationOnSigterm()]
+        if options.enable_checkpointing is not False:
+            rest += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
+        if options.fast_dev_run:
+            return first, rest
+        if self.command == "fit":
+            assert isinstance(self.parser, Parser)
+            settings = self.parser.settings(self.config, skip_none=False, skip_validation=True)
+            self._open_run = _OpenRun(self.folder, config_text(settings, SAVED_HEADER))
+            rest.append(self._open_run)
+        return first, [*rest, ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter()]
+
+    def _loggers(self) -> list[Logger]:
+        loggers: list[Logger] = [CSVLogger(self.folder.path, name="logs")] if self.command == "fit" else []
+        if self.config.tensorboard and self.command != "predict":
+            import_extra("tensorboard", "tensorboard")
+            # TensorBoard then hides what a killed run logged after the checkpoint that this one starts from.
+            resumed: dict[str, Any] = {"purge_step": self._resumed_step()} if self.command == "fit" else {}
+            loggers.append(TensorBoardLogger(self.folder.path, "tensorboard", "", default_hp_metric=False, **resumed))
+        return loggers
+
+    def _resumed_step(self) -> int | None:
+        if self.checkpoint is None:
+            return None
+        return int(torch.load(self.checkpoint, "cpu", weights_only=self.config.weights_only, mmap=True)["global_step"])
 
 
 class _OpenRun(Callback):
-    """Touches the folder only when training starts, so that a mistake found before then loses nothing."""
+    """Touches the folder only after the first step, so that a mistake found before then loses nothing."""
 
-    def __init__(self, folder: RunFolder, config_text: str, *, clear: bool) -> None:
+    def __init__(self, folder: RunFolder, config_text: str) -> None:
         self.folder = folder
         self.config_text = config_text
-        self.clear = clear
+        self.stale: list[Path] = []
+        self._is_open = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
-            if self.clear:
-                self.folder.clear()
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if trainer.is_global_zero and not self._is_open:
+            for path in self.stale:
+                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.parent.rmdir()  # only if it is empty
             with write_whole(self.folder.config) as path:
                 path.write_text(self.config_text, encoding="utf-8")
+        self._is_open = True
+
+
+def _as_list(option: Any) -> list[Any]:
+    return list(option) if isinstance(option, list | tuple) else [] if option in (None, True) else [option]
 
 
 class _StopEvaluationOnSigterm(Callback):

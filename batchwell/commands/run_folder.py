@@ -1,16 +1,32 @@
 """A run's folder: which one a command means, and what it holds."""
 
 import argparse
+import logging
+import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from batchwell.commands.parsing import read_config
+import yaml
+from filelock import FileLock, Timeout
+
+from batchwell.commands.saved_config import is_saved_config, read_config
 from batchwell.configs import shipped_configs
+
+log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 
-_OUTPUTS = ("checkpoints/*.ckpt", "pictures/*.png", "results.json", "predictions.jsonl")
+_OUTPUTS = (
+    *("checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/.last.partial", "checkpoints/.best.partial"),
+    *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves", "batch")),
+    *(f"predictions{kind}.jsonl" for kind in ("", ".previous", ".trial")),
+    *(f"submission{kind}.csv" for kind in ("", ".previous", ".trial")),
+    *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
+    *("tensorboard/events.out.tfevents.*", "results.json"),
+)
 
 
 class RunFolder:
@@ -25,22 +41,25 @@ class RunFolder:
     def from_arguments(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
         """The folder that a flag names, else the run of the checkpoint or config, else one named after the config."""
         parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
-        parser.add_argument("--trainer.default_root_dir", dest="folder")
+        parser.add_argument("--trainer.default_root_dir", dest="folders", action="append", default=[])
+        parser.add_argument("--trainer", dest="folders", action="append", type=lambda text: _root_in(text, Path()))
         parser.add_argument("--ckpt_path")
         given = parser.parse_known_args(flags)[0]
-        if given.folder:
-            return cls(given.folder)
+        if named := [folder for folder in given.folders if folder not in (None, "", "null")]:
+            return cls(named[-1])
         if command != "fit" and given.ckpt_path and Path(given.ckpt_path).suffix:
             run = cls(Path(given.ckpt_path).expanduser().resolve().parent.parent)
             if run._is_run():
                 return run
         for config in reversed(configs):
-            if (run := cls(config.parent)).config == config and run._is_run():
-                return run
-            trainer = read_config(config).get("trainer")
-            if isinstance(trainer, dict) and trainer.get("default_root_dir"):
-                return cls(str(trainer["default_root_dir"]))
-        if configs or command == "fit" or {"-h", "--help"} & set(flags):
+            home, root = cls(config.parent), _root_in(read_config(config).get("trainer"), config.parent)
+            if home.config == config and (home._is_run() or (root is None and is_saved_config(config))):
+                return home
+            if root is not None:
+                if command == "fit" and is_saved_config(config) and cls(root)._is_run():
+                    _mind_copied_config(config, root, flags)
+                return cls(root)
+        if configs or command == "fit" or any(flag.startswith(("-h", "--help", "--print_config")) for flag in flags):
             return cls(RUNS / (configs[0].stem if configs else "default"))
         runs = sorted(str(config.parent) for config in RUNS.glob("*/config.yaml"))
         if len(runs) != 1:
@@ -65,29 +84,70 @@ class RunFolder:
             raise ValueError(f"{path} is truncated, or is no checkpoint. Set --ckpt_path to another.")
         return path
 
-    def checkpoint_to_resume(self, ckpt_path: str | None, overwrite: bool) -> Path | None:
-        """The checkpoint that `fit` starts from, if any. It refuses to lose an earlier run's."""
-        saved = sorted(path for path in self.checkpoints.glob("[!.]*.ckpt"))
+    def checkpoint_to_resume(self, ckpt_path: str | None) -> Path | None:
+        """The checkpoint that `fit` starts from, if any."""
         if ckpt_path == "last" and not (self.checkpoints / "last.ckpt").exists():
             # A run can be killed between its first best.ckpt and its first last.ckpt.
             ckpt_path = "best" if (self.checkpoints / "best.ckpt").exists() else None
-        path = self.checkpoint_to_evaluate(ckpt_path) if ckpt_path else None
-        if saved and not overwrite and not self.owns(path):
+        return self.checkpoint_to_evaluate(ckpt_path) if ckpt_path else None
+
+    def files_to_replace(self, checkpoint: Path | None, *, overwrite: bool) -> list[Path]:
+        """What a new run removes of an earlier one. It refuses to lose that run unasked, or a file of the user's."""
+        if self.config.exists() and not is_saved_config(self.config):
+            raise FileExistsError(
+                f"{self.config} is your own file, and fit would save the run's settings in its place. "
+                "Rename it, or name another folder by --trainer.default_root_dir."
+            )
+        if checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve():
+            return []
+        if not overwrite and any(self.checkpoints.glob("[!.]*.ckpt")):
             raise FileExistsError(
                 f"{self.path} holds the checkpoints of an earlier run. Go on with it by --ckpt_path last, "
                 "replace it by --overwrite, or name another folder by --trainer.default_root_dir."
             )
-        return path
+        # Without a config there was no run, and files of these names are someone else's.
+        patterns = _OUTPUTS if overwrite and self.config.exists() else ("checkpoints/best.ckpt",)
+        return [path for pattern in patterns for path in self.path.glob(pattern)]
 
-    def owns(self, checkpoint: Path | None) -> bool:
-        """Whether the checkpoint is one of this run's."""
-        return checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve()
-
-    def clear(self) -> None:
-        """Removes what an earlier run wrote, apart from its logs."""
-        for pattern in _OUTPUTS:
-            for path in self.path.glob(pattern):
-                path.unlink()
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second `fit` out. The system frees the lock when the process ends, however it does."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FileExistsError(
+                f"Another fit is running in {self.path}. Wait for it, or set --trainer.default_root_dir."
+            ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows keeps an open file, and removes it on release
+                Path(lock.lock_file).unlink()
+            lock.release()
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()  # only if the run wrote nothing
 
     def _is_run(self) -> bool:
         return self.config.is_file() and self.checkpoints.is_dir()
+
+
+def _root_in(trainer: Any, folder: Path) -> str | None:
+    """The `default_root_dir` of Trainer settings: a mapping, its text, or a file that is relative to `folder`."""
+    if isinstance(trainer, str):
+        is_file = os.path.isfile(folder / trainer)  # noqa: PTH113 (unlike Path's, it takes text too long for a name)
+        with suppress(yaml.YAMLError):  # the real parser reports it
+            trainer = read_config(folder / trainer) if is_file else yaml.safe_load(trainer)
+    root = trainer.get("default_root_dir") if isinstance(trainer, dict) else None
+    return str(root) if root else None
+
+
+def _mind_copied_config(config: Path, root: str, flags: Sequence[str]) -> None:
+    """Version 0.1 saved the folder in a run's config, so a copy of one still leads there."""
+    problem = f"{config} is a copy of a run's config, and its default_root_dir names the run in {root}."
+    if any(flag.startswith("--overwrite") for flag in flags):
+        raise FileExistsError(f"{problem} Say which folder to overwrite by --trainer.default_root_dir.")
+    log.warning("%s Set --trainer.default_root_dir to train elsewhere.", problem)

@@ -42,6 +42,7 @@ class BinarizedArrayDataModule(BaseDataModule):
 
     default_batch_size = 20
     name = "own images"
+    scored_fields = ("image",)
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class BinarizedArrayDataModule(BaseDataModule):
     ) -> None:
         super().__init__(**loader)
         self._sources = {"train": train, "test": test}
+        self.compares_test_in_fit = test is not None
         self.val_size = whole_number("val_size", val_size, 0)
         self.shuffle_seed = None if shuffle_seed is None else whole_number("shuffle_seed", shuffle_seed, 0)
         self.binarization = binarization
@@ -76,7 +78,7 @@ class BinarizedArrayDataModule(BaseDataModule):
         if columns is None:
             return None
         source = self._sources[published_part(split)]
-        dataset = ImageDataset(columns)
+        dataset = ImageDataset(columns, origin=f"{self.name} {published_part(split)}" if source is None else "")
         if isinstance(source, str | Path):
             dataset.watched_files = [Path(source).expanduser()]
         if published_part(split) == "test":
@@ -102,7 +104,14 @@ class BinarizedArrayDataModule(BaseDataModule):
             departures.append(f"The binarization is {self.binarization!r}, which is another protocol.")
         protocol = {"dataset": self.name, "binarization": self.binarization, "val_size": self.val_size}
         statistics = {"output_bias": self.train_bias.flatten().tolist()} if "train" in self.datasets else {}
-        return {"protocol": {**protocol, "departures": departures}, **statistics}
+        # A sixth is what the common 50,000 / 10,000 split of MNIST holds out.
+        holds_out_too_many = "train" in self.datasets and 5 * self.val_size > len(self.train_dataset) and not departures
+        too_many = [f"val_size={self.val_size} holds out over a sixth of the training images."] * holds_out_too_many
+        return {
+            "protocol": {**protocol, "departures": departures},
+            "split_departures": {"train": too_many},
+            **statistics,
+        }
 
     def resume_settings(self) -> dict[str, Any]:
         return {"binarization": self.binarization, "labels": self._images("train").label_digest}

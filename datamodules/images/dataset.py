@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from batchwell.batch import Batch
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import Keys, content_keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import digest
 from batchwell.transforms.images import unit_grey
@@ -30,11 +31,14 @@ class ImageDataset(BatchDataset):
         columns: The arrays by field name. Images `[N, H, W]` get a channel axis.
         rows: The rows that make up this split, in its order; by default all.
         sorted_by_class: See `BatchDataset`.
+        origin: The name of a published part, whose images are told apart by row, since some may look alike.
     """
 
-    def __init__(self, columns: Columns, rows: Indices | None = None, *, sorted_by_class: bool = False) -> None:
+    def __init__(
+        self, columns: Columns, rows: Indices | None = None, *, sorted_by_class: bool = False, origin: str = ""
+    ) -> None:
         self.columns = columns
-        self.sorted_by_class = sorted_by_class
+        self.sorted_by_class, self.origin = sorted_by_class, origin
         images = self._column("image")
         self.rows = np.arange(len(images)) if rows is None else rows
         self.image_shape = (1, *images.shape[1:]) if images.ndim == 3 else images.shape[1:]
@@ -68,6 +72,12 @@ class ImageDataset(BatchDataset):
     def fingerprint(self) -> str:
         images = self._column("image")
         return digest(*(digest(images[rows]).encode() for rows in self._row_blocks()))
+
+    @cached_property
+    def example_keys(self) -> Keys:
+        if self.origin:
+            return row_keys(self.origin, self.rows)
+        return np.concatenate([content_keys(self._column("image")[rows]) for rows in self._row_blocks()])
 
     @property
     def label_digest(self) -> str:

@@ -68,7 +68,8 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
         self._files.prepare(_file_of(split))
 
     def load_split(self, split: Split) -> ImageDataset:
-        return ImageDataset(self._files.open(_file_of(split)), sorted_by_class=_file_of(split) is FILES["test"])
+        file = _file_of(split)
+        return ImageDataset(self._files.open(file), sorted_by_class=file is FILES["test"], origin=file.name)
 
     def resume_settings(self) -> dict[str, Any]:
         return {}

@@ -53,6 +53,11 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         """Tells this data from other data of the same size, wherever its files lie. A resume compares it."""
         return ""
 
+    @cached_property
+    def example_keys(self) -> NDArray[np.uint64] | None:
+        """A number for each example, equal for the same example or file in any split. None means unknown."""
+        return None
+
     def batch(self, indices: Indices) -> Batch:
         """Returns the fields of these examples, and their `index`."""
         fields, source = self.read(indices), f"{type(self).__name__}.read"

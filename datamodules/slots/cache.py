@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from batchwell.batch import Batch, Ragged, Sparse, num_examples
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import Keys, content_keys
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
 from batchwell.offsets import array_offsets, gather_rows
 from batchwell.transforms.slot import Slot
@@ -20,6 +22,7 @@ from batchwell.transforms.slot import Slot
 FORMAT_VERSION = 1
 
 _SUMMARY = "summary.json"
+_KEYS_AT_ONCE = 512
 
 
 def write_columns(folder: Path, batches: Iterable[Batch]) -> None:
@@ -73,6 +76,10 @@ class StoredSlots(BatchDataset):
     def fingerprint(self) -> str:
         return str(self._summary["fingerprint"])
 
+    @cached_property
+    def example_keys(self) -> Keys:
+        return slot_keys(self)
+
     def read(self, indices: Indices) -> Batch:
         return {name: self._read_slot(name, indices) for name in self.slots}
 
@@ -87,6 +94,17 @@ class StoredSlots(BatchDataset):
             return Ragged(values, levels) if levels else values
         assert slot.dim is not None
         return Sparse(values, weights[0] if weights else None, levels[-1], slot.dim, levels[:-1])
+
+
+def slot_keys(dataset: BatchDataset) -> Keys:
+    """A key for the contents of all slots of each example."""
+    keys = []
+    for chunk in np.split(np.arange(len(dataset)), range(_KEYS_AT_ONCE, len(dataset), _KEYS_AT_ONCE)):
+        fields = map(_take_apart, dataset.read(chunk).values())
+        keys.append(
+            content_keys(np.stack([content_keys(part, levels) for parts, levels in fields for part in parts], 1))
+        )
+    return np.concatenate(keys)
 
 
 def _take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:

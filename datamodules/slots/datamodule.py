@@ -42,6 +42,8 @@ class SlotDataModule(BaseDataModule):
         pad: Whether to pad the ragged slots, as `Pad` does.
     """
 
+    compares_test_in_fit = True
+
     def __init__(
         self,
         slots: Slots,

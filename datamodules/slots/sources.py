@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 from batchwell.batch import Batch
 from batchwell.datamodules.formats.text import read_json_lines
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.options import Split
+from batchwell.datamodules.slots.cache import slot_keys
 from batchwell.datamodules.storage.cache import digest
 from batchwell.offsets import offsets_at
 from batchwell.transforms.collate import collate_samples
@@ -72,6 +75,13 @@ class CollatedDataset(BatchDataset):
     @property
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    @cached_property
+    def example_keys(self) -> Keys | None:
+        if isinstance(self.examples, list):
+            return slot_keys(self)
+        # Reading a whole dataset may take hours, so only the very same one is recognised.
+        return row_keys(self._fingerprint, np.arange(len(self))) if self._fingerprint else None
 
     def read(self, indices: Indices) -> Batch:
         numbers = indices.tolist()

@@ -21,7 +21,7 @@ from batchwell.datamodules.speech.frame_floor import FrameFloor
 from batchwell.datamodules.speech.front_end import record_steps
 from batchwell.datamodules.speech.phone_sets import PhoneSet, fold
 from batchwell.datamodules.speech.picture import draw_utterances
-from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.transforms.alignment import PadAlignment
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.pad import Pad
@@ -63,6 +63,7 @@ class BaseSpeechDataModule(BaseDataModule):
 
     feature_options: dict[str, Any]
     phone_set: PhoneSet | None = None
+    scored_fields = ("phonemes",)
 
     def __init__(
         self,
@@ -197,7 +198,9 @@ class BaseSpeechDataModule(BaseDataModule):
         }
 
     def resume_settings(self) -> dict[str, Any]:
-        return {"the recordings' digest": self._speech("train").stored.contents, "alignments": self.alignments}
+        stored = self._speech("train").stored
+        positions = digest(stored.positions.array) if self.alignments and stored.positions else None
+        return {"the recordings' digest": digest(stored.checksums), "alignments": positions}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.phones, self.feature_options)

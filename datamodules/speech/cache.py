@@ -42,16 +42,16 @@ def write_utterances(
 ) -> None:
     """Streams utterances into a folder. Features may be stored normalised, which spares every epoch that pass."""
     ids: list[str] = []
-    frame_counts, label_counts, labels, positions = [], [], [], []
+    frame_counts, label_counts, labels, positions, checksums = [], [], [], [], []
     numbers: dict[str, int] = {}
     sums = squares = np.zeros(1)
-    contents, frames = "", ArrayWriter(folder / "features.npy")
+    frames = ArrayWriter(folder / "features.npy")
     for name, features, symbols, source_checksum, alignment in utterances:
         frames.append(features)
         precise = features.astype(np.float64)
         sums, squares = sums + precise.sum(0), squares + np.einsum("td,td->d", precise, precise)
         ids.append(name)
-        contents = digest(contents.encode(), source_checksum.to_bytes(4), b"" if alignment is None else alignment)
+        checksums.append(source_checksum)
         frame_counts.append(len(features))
         label_counts.append(len(symbols))
         labels += [numbers.setdefault(symbol, len(numbers)) for symbol in symbols]
@@ -63,12 +63,12 @@ def write_utterances(
     applied = statistics if normalize_by == "own" else normalize_by
     if applied is not None:
         _normalize(frames.path, applied, len(sums))
-    counts = {"frame_counts": frame_counts, "label_counts": label_counts, "labels": labels}
+    counts = {"frame_counts": frame_counts, "label_counts": label_counts, "labels": labels, "checksums": checksums}
     for name, values in counts.items():
         np.save(folder / f"{name}.npy", np.array(values, np.int64))
     if positions:
         np.save(folder / "positions.npy", np.concatenate(positions))
-    facts = {"ids": ids, "symbols": list(numbers), "statistics": statistics, "applied": applied, "contents": contents}
+    facts = {"ids": ids, "symbols": list(numbers), "statistics": statistics, "applied": applied}
     (folder / "utterances.json").write_text(json.dumps(facts), encoding="utf-8")
 
 
@@ -85,7 +85,7 @@ class StoredUtterances:
         positions: For each frame, the position of its label within its utterance, if there are alignments.
         statistics: Those of the features as they were given.
         applied: The statistics that the stored features have been normalised by, if any.
-        contents: A digest of the recordings and their alignments.
+        checksums: Of the source of each utterance.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -94,11 +94,10 @@ class StoredUtterances:
         self.symbols: list[str] = facts["symbols"]
         self.statistics: Statistics = facts["statistics"]
         self.applied: Statistics | None = facts["applied"]
-        self.contents: str = facts["contents"]
         self.features = MappedArray(folder / "features.npy")
         self.positions = MappedArray(folder / "positions.npy") if (folder / "positions.npy").exists() else None
-        self.frame_counts, self.label_counts, self.labels = (
-            np.load(folder / f"{name}.npy") for name in ("frame_counts", "label_counts", "labels")
+        self.frame_counts, self.label_counts, self.labels, self.checksums = (
+            np.load(folder / f"{name}.npy") for name in ("frame_counts", "label_counts", "labels", "checksums")
         )
         self.fingerprint = digest(json.dumps([self.ids, self.symbols]).encode(), self.frame_counts, self.labels)
 

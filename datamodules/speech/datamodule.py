@@ -38,6 +38,8 @@ class SpeechDataModule(BaseSpeechDataModule):
         pad: Whether to pad. Otherwise sequences are `Ragged`.
     """
 
+    compares_test_in_fit = True
+
     def __init__(
         self,
         train: str | Path | None = None,

@@ -1,6 +1,7 @@
 """One split of cached speech, served in a chosen set of symbols and with chosen statistics."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import content_keys
 from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, StoredUtterances
 from batchwell.datamodules.storage.arrays import gather_ragged
 from batchwell.offsets import array_offsets, gather_rows
@@ -53,6 +55,10 @@ class SpeechDataset(BatchDataset):
     @property
     def fingerprint(self) -> str:
         return self.stored.fingerprint
+
+    @cached_property
+    def example_keys(self) -> NDArray[np.uint64]:
+        return content_keys(np.stack([self.stored.checksums, self.lengths], 1))
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+import numpy as np
 from crc32c import crc32c
 
 from batchwell.datamodules.options import LoaderOptions, Split
@@ -12,7 +13,7 @@ from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
 from batchwell.datamodules.speech.cache import Utterance
 from batchwell.datamodules.speech.front_end import FrontEnd
-from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, phones_of
+from batchwell.datamodules.speech.phone_sets import GLOTTAL_STOP, PHONES, PhoneSet, phones_of
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.datamodules.timit.splits import TimitSplits
@@ -101,6 +102,17 @@ class TIMITDataModule(BaseSpeechDataModule):
     def describe_protocol(self) -> dict[str, Any]:
         rules = {**self.splits.options, "phone_set": self.phone_set}
         return {"dataset": "TIMIT", **rules, "synthetic": self._is_synthetic(), "departures": self._departures()}
+
+    def describe(self) -> dict[str, Any]:
+        # TIMIT has no published digests, but toolkits agree on the number of reference phones.
+        wrong_counts = {}
+        for split, expected in self.splits.reference_phones().items():
+            if split in self.datasets and not self._departures():
+                stored = self._speech(split).stored
+                is_scored = np.array([symbol != GLOTTAL_STOP for symbol in stored.symbols])
+                if (found := int(is_scored[stored.labels].sum())) != expected:
+                    wrong_counts[split] = [f"The {split} split has {found:,} reference phones, not {expected:,}."]
+        return {**super().describe(), "split_departures": wrong_counts}
 
     def _is_synthetic(self) -> bool:
         return any(is_synthetic(files.folder) for files in self._corpus[:1])

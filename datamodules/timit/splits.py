@@ -52,6 +52,10 @@ class TimitSplits:
         named = {f"{split}_speakers": names for split, names in self.named.items()}
         return {"test_set": "chosen" if "test" in self.named else self.test_set, "include_sa": self.include_sa, **named}
 
+    def reference_phones(self) -> dict[Split, int]:
+        """How many phones the standard splits are scored on, by Kaldi's rule."""
+        return {"val": 15_057, "test": 7_215} if self.test_set == "core" else {"val": 15_057}
+
     def choose(self, corpus: list[TimitFiles], split: Split, root: Path) -> list[TimitFiles]:
         """The utterances of a split, which must not be empty."""
         split = "test" if split == "predict" else split

@@ -71,6 +71,8 @@ class YouTube8MDataModule(BaseDataModule):
 
     default_batch_size = 128
     unsaved_options = ("storage_options",)
+    scored_fields = ("labels",)
+    compares_test_in_fit = True
 
     def __init__(
         self,
@@ -162,7 +164,9 @@ class YouTube8MDataModule(BaseDataModule):
             "num_segments": self.num_segments,
             "departures": self._departures(kind),
         }
-        return {"num_classes": self.num_classes, "class_names": self.class_names, "protocol": protocol}
+        by_split = {split: _split_departures(split, index, kind) for split, index in self.indexes.items()}
+        classes = {"num_classes": self.num_classes, "class_names": self.class_names}
+        return {**classes, "protocol": protocol, "split_departures": by_split}
 
     def resume_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("num_segments", "frame_limit", "dequantize")}
@@ -187,23 +191,27 @@ class YouTube8MDataModule(BaseDataModule):
 
     def _departures(self, kind: RecordKind) -> list[str]:
         departures = []
-        indexes = self.indexes
         if kind.synthetic:
             departures.append("The data is synthetic.")
         elif kind.release not in _PUBLISHED_VIDEOS:
             departures.append("These are the 2019 segment files, read as whole videos without their ratings.")
-        else:
-            if self.num_classes != (published := _PUBLISHED_CLASSES[kind.release]):
-                departures.append(f"num_classes is {self.num_classes:,}, and the release has {published:,}.")
-            for split, size in _PUBLISHED_VIDEOS[kind.release].items():
-                if split in indexes and len(indexes[split]) != size:
-                    departures.append(f"The {split} split has {len(indexes[split]):,} videos, the benchmark {size:,}.")
+        elif self.num_classes != (published := _PUBLISHED_CLASSES[kind.release]):
+            departures.append(f"num_classes is {self.num_classes:,}, and the release has {published:,}.")
         if kind.level == "frame" and self.frame_limit != _PUBLISHED_FRAME_LIMIT:
             departures.append(f"Videos are cut at {self.frame_limit} frames, not at {_PUBLISHED_FRAME_LIMIT}.")
-        for split, index in indexes.items():
-            if index.faults:
-                departures.append(f"{len(index.faults)} damaged part(s) of the {split} split were left out.")
         return departures
+
+
+def _split_departures(split: Split, index: SplitIndex, kind: RecordKind) -> list[str]:
+    departures = []
+    size = None if kind.synthetic else _PUBLISHED_VIDEOS.get(kind.release, {}).get(split)
+    if size not in (None, len(index)):
+        departures.append(f"The {split} split has {len(index):,} videos, the benchmark {size:,}.")
+    if index.faults:
+        departures.append(f"{len(index.faults)} damaged part(s) of the {split} split were left out.")
+    if copies := len(index.shard_digests) - len({*index.shard_digests}):
+        departures.append(f"{copies} shard(s) of the {split} split start with the same video as another.")
+    return departures
 
 
 def _entries(files: str | Path | Sequence[str | Path] | None) -> list[str]:

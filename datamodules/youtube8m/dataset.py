@@ -10,6 +10,7 @@ import torch
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import Keys
 from batchwell.datamodules.youtube8m.mean_records import MeanVideos, parse_means
 from batchwell.datamodules.youtube8m.ranges import is_url
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, parse_video
@@ -45,6 +46,10 @@ class VideoDataset(BatchDataset):
     @property
     def fingerprint(self) -> str:
         return self.index.fingerprint
+
+    @property
+    def example_keys(self) -> Keys:
+        return self.index.example_keys()
 
     def read(self, indices: Indices) -> Batch:
         batch = self._read_frames(indices) if self.level == "frame" else self._read_means(indices)

@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.youtube8m.records import RecordKind
-from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
+from batchwell.datamodules.youtube8m.shard_index import ShardIndex
 from batchwell.datamodules.youtube8m.shards import Shard
 from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
+
+SPLIT_VERSION = 2
 
 
 class SplitIndex:
@@ -31,7 +34,7 @@ class SplitIndex:
         self.storage = storage
         self.cache_dir = cache_dir
         names = [shard.entry.folder.name for shard in self.shards]
-        self._entry = CacheEntry(cache_dir, "youtube8m-splits", version=INDEX_VERSION, options=names)
+        self._entry = CacheEntry(cache_dir, "youtube8m-splits", version=SPLIT_VERSION, options=names)
         self._records = MappedArray(self._entry.folder / "records.npy")
         self._files = [shard.records_file for shard in self.shards]
         self.remote = any(map(is_url, self._files))
@@ -80,6 +83,16 @@ class SplitIndex:
         """A digest of each record's size and each shard's first record."""
         return str(self._summary["fingerprint"])
 
+    @property
+    def shard_digests(self) -> list[str]:
+        """A digest of the first record of each shard that has any."""
+        return list(filter(None, self._summary["digests"]))
+
+    def example_keys(self) -> Keys:
+        """Each video's key, by its place in its shard. A shard is known by its first record, wherever it lies."""
+        shards = zip(self._summary["digests"], self._summary["counts"], strict=True)
+        return np.concatenate([row_keys(first, np.arange(count)) for first, count in shards])
+
     def sizes(self, videos: NDArray[np.int64]) -> NDArray[np.int64]:
         """How many bytes these videos' records take."""
         return self._records.array["size"][videos].astype(np.int64)
@@ -110,6 +123,7 @@ class SplitIndex:
         np.save(folder / "records.npy", joined)
         summary = {
             "counts": [len(part) for part in records],
+            "digests": [summary["digest"] for summary in summaries],
             "kind": common_kind(kinds),
             "faults": faults,
             "fingerprint": digest(joined["size"], *(summary["digest"].encode() for summary in summaries)),

@@ -81,7 +81,7 @@ def test_a_runs_life(capsys):
     assert sum(row["nll"] for row in rows) / 10 == pytest.approx(saved["metrics"]["test/nll"])
 
     flags = ["--model.test_samples=3", "--data.binarization=threshold", "--trainer.limit_test_batches=1"]
-    main(["test", *flags, "--ckpt_path", str(RUN / "checkpoints" / "best.ckpt")])
+    main(["test", *flags, "--data.eval_batch_size=5", "--ckpt_path", str(RUN / "checkpoints" / "best.ckpt")])
     protocols = results()["protocols"]
     assert (protocols["val"]["binarization"], protocols["test"]["binarization"]) == ("dynamic", "threshold")
     assert (protocols["test"]["test_importance_samples"], protocols["test"]["checkpoint"]) == (3, "best.ckpt")

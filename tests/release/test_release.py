@@ -126,7 +126,8 @@ def test_a_released_name_takes_the_same_calls(name):
         assert cases.resolve(pinned["home"]) is value
     found = cases.members(value)
     for member, parameters in pinned["members"].items():
-        assert member in found, member
+        if member not in found:  # a hook that the class now leaves to Lightning
+            found[member] = cases.parameters(getattr(value, member))
         if parameters is not None:
             assert_takes_the_same_calls(found[member], parameters, member)
 

@@ -1,0 +1,123 @@
+"""The protocol of a score: what produced it, and each reason why it is not a published benchmark's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.options import Split
+from batchwell.datamodules.storage.cache import digest
+from batchwell.models.base import ReferenceModel
+from batchwell.plain import without_numpy
+from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
+from batchwell.training.record import count_trained_on, record_of
+from batchwell.transforms.compose import describe_step
+from batchwell.transforms.effects import step_departures
+
+_PACKAGES = ("batchwell", "lightning", "numpy", "torch", "torchmetrics")
+_SCORING_HOOKS = {
+    *("protocol", "on_before_batch_transfer", "on_after_batch_transfer", "transfer_batch_to_device"),
+    *("validation_step", "on_validation_epoch_end", "test_step", "on_test_epoch_end"),
+}
+
+
+def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) -> dict[str, Any]:
+    """The protocol of the scores that a Trainer has just taken on a split."""
+    model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    stages = record_of(model)["stages"]
+    data, departures = _data(datamodule, model, split)
+    rules = dict(getattr(model, "protocol", {}))
+    departures += [*rules.pop("departures", ()), *_limits(trainer, split)]
+    protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
+    departures += _metric_departures(protocol, model, split, scores)
+    departures += [f"{name} is {value}." for name, value in scores.items() if not math.isfinite(value)]
+    departures += [IN_TRAINING + each for each in _training_departures(stages, protocol) if each not in departures]
+    if not departures and protocol.get("dataset") not in BENCHMARKS:
+        departures.append("This is not a published benchmark.")
+
+    if trainer.state.fn != "fit" and trainer.ckpt_path:
+        protocol["checkpoint"] = Path(trainer.ckpt_path).name
+    device = trainer.strategy.root_device
+    protocol |= {
+        "training_steps": sum(stage["steps"] for stage in stages),
+        "training": [{name: value for name, value in stage.items() if name != "departures"} for stage in stages],
+        "model": type(model).__name__,
+        "parameters": sum(weights.numel() for weights in model.parameters()),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "precision": trainer.precision,
+        "versions": {package: version(package) for package in _PACKAGES},
+        "scores": list(scores),
+    }
+    return dict(without_numpy({**protocol, "departures": list(dict.fromkeys(departures)), "benchmark": not departures}))
+
+
+def is_cut_short(loaders: Any, num_taken: Sequence[float]) -> bool:
+    """Whether a Trainer took fewer batches than its loaders hold. The first rank, which has the most, can tell."""
+    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+    return any(hasattr(each, "__len__") and count < len(each) for each, count in zip(loaders, num_taken, strict=False))
+
+
+def _data(datamodule: object, model: LightningModule, split: Split) -> tuple[dict[str, Any], list[str]]:
+    if not isinstance(datamodule, BaseDataModule):
+        return {}, ["The data does not come from a batchwell datamodule."]
+    spec = datamodule.spec
+    protocol = {name: value for name, value in spec["protocol"].items() if name not in ("departures", "benchmark")}
+    if split not in datamodule.datasets:
+        return protocol, [*spec["protocol"]["departures"], f"There is no {split} split."]
+    dataset, steps = datamodule.dataset(split), [*datamodule.transforms, *datamodule.device_transforms]
+    departures = [*spec["split_departures"][split], *step_departures(steps, getattr(model, "scored_fields", ()))]
+    keys = datamodule.example_keys(split)
+    if keys is not None and (count := count_trained_on(model, keys)):
+        departures.append(f"The model was trained on at least {count:,} of the {len(keys):,} examples that are scored.")
+    identity = digest(str(dataset.fingerprint).encode() if keys is None else np.sort(keys))
+    facts = {"split_size": len(dataset), "split_digest": identity, "steps_in_scoring": list(map(describe_step, steps))}
+    return protocol | facts, departures
+
+
+def _limits(trainer: Any, split: Split) -> list[str]:
+    if split == "test":
+        loaders, taken, limit = trainer.test_dataloaders, trainer.num_test_batches, trainer.limit_test_batches
+    else:
+        loaders, taken, limit = trainer.val_dataloaders, trainer.num_val_batches, trainer.limit_val_batches
+    return [f"limit_{split}_batches={limit} leaves examples out."] * is_cut_short(loaders, taken)
+
+
+def _as_trained(protocol: dict[str, Any], stage: Mapping[str, Any], model: object, split: Split) -> dict[str, Any]:
+    """Replaces what the present options say about training by what the record says."""
+    of_data = {"train_subset", "train_transforms", *(["val_size"] if split == "test" else [])}
+    trained = {name: value for name, value in stage.get("data", {}).items() if name in of_data}
+    for name, value in stage.get("model_options", {}).items():
+        if name in protocol and isinstance(model, ReferenceModel) and name not in model.scoring_options:
+            trained[name] = value
+    return {name: value for name, value in protocol.items() if name not in of_data} | trained
+
+
+def _metric_departures(
+    protocol: Mapping[str, Any], model: LightningModule, split: Split, scores: Mapping[str, float]
+) -> list[str]:
+    benchmark = BENCHMARKS.get(str(protocol.get("dataset")))
+    if benchmark is None or "split_size" not in protocol:
+        return []
+    if (metric := f"{split}/{benchmark.metric}") not in scores:
+        return [f"The benchmark's score, {metric}, was not taken."]
+    if not (isinstance(model, ReferenceModel) and model.scoring_members) or (
+        {*overridden_members(model)} & {*_SCORING_HOOKS, *model.scoring_members}
+    ):
+        return [f"batchwell cannot vouch for how {type(model).__name__} computes {metric}."]
+    return setting_departures(protocol, split)
+
+
+def _training_departures(stages: list[dict[str, Any]], protocol: Mapping[str, Any]) -> list[str]:
+    if not stages:
+        return ["No step is on record."]
+    departures = [departure for stage in stages for departure in stage["departures"]]
+    for data in (stage["data"] for stage in stages if "data" in stage and "dataset" in protocol):
+        if any(data.get(name) != protocol.get(name) for name in ("dataset", "release")):
+            departures.append(f"The data was {data.get('dataset')} {data.get('release', '')}".strip() + ".")
+    return departures

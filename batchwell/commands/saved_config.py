@@ -1,0 +1,53 @@
+"""The text of the configs that batchwell writes, and telling them from a user's."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from batchwell.datamodules.formats.text import open_file
+
+SAVED_HEADER = "# The settings of this run, written by batchwell fit, which replaces this file."
+PRINTED_HEADER = "# Printed by batchwell."
+FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "json", "picture")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e-3`, which YAML 1.1 takes for text and jsonargparse for a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9_.]*[0-9][0-9_.]*[eE][-+]?[0-9]+$"), list("-+0123456789.")
+)
+
+
+def config_text(settings: dict[str, Any], header: str) -> str:
+    """Settings as YAML that every command reads back with the same values."""
+    kept = {name: value for name, value in settings.items() if name not in FLAGS_OF_ONE_CALL}
+    return f"{header}\n{yaml.dump(kept, Dumper=_Dumper, sort_keys=False, allow_unicode=True)}"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A config's contents, as plain values."""
+    try:
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
+            contents = yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(contents, dict):
+        raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
+    for key, section in contents.items():
+        if isinstance(section, dict) and not section.get("class_path", True):
+            raise ValueError(f"{path} leaves the class_path of {key} empty. Name a class there.")
+    return contents
+
+
+def is_saved_config(path: Path) -> bool:
+    """Whether `fit` wrote this file, or the one that it is a copy of."""
+    if not path.is_file():
+        return False
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    # Version 0.1 wrote Lightning's header, as its --print_config did, which also printed the flags of one call.
+    is_early = text.startswith("# lightning.pytorch==") and "\ncheckpoint_every_n_steps:" in text
+    return SAVED_HEADER in text or (is_early and "\nckpt_path:" not in text)

@@ -1,0 +1,93 @@
+"""The published benchmarks: how each is scored, and what others have scored on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+IN_TRAINING = "In training: "  # how a departure starts that concerns the training, and not what was scored
+
+
+class Figure(NamedTuple):
+    """A published score, in the unit of the benchmark's metric."""
+
+    system: str
+    score: float
+    source: str
+
+
+class Benchmark(NamedTuple):
+    """The rules of one benchmark, beyond its data.
+
+    Attributes:
+        metric: The published score.
+        settings: For `val` and `test`, the values that a protocol must have.
+        figures: Published test scores.
+        figures_need: The values that a protocol must also have for those figures to apply.
+    """
+
+    metric: str
+    settings: Mapping[str, Mapping[str, Any]]
+    figures: Sequence[Figure]
+    figures_need: Mapping[str, Any] = {}
+
+
+def _iwae(val_size: int | None, *scores: float) -> Benchmark:
+    systems = ("VAE, one layer, k=1", "IWAE, one layer, k=5", "IWAE, one layer, k=50", "IWAE, two layers, k=50")
+    source = "Burda, Grosse and Salakhutdinov 2016, arXiv:1509.00519"
+    settings: dict[str, dict[str, Any]] = {
+        "val": {"val_importance_samples": 5000, "val_size": val_size},
+        "test": {"test_importance_samples": 5000},
+    }
+    return Benchmark("nll", settings, [Figure(*pair, source) for pair in zip(systems, scores, strict=True)])
+
+
+_PADDLE = "PaddlePaddle's video model pages"
+
+BENCHMARKS = {
+    "MNIST": _iwae(400, 86.76, 85.54, 84.78, 82.90),
+    "fixed MNIST": _iwae(None, 88.71, 87.63, 87.10, 85.32),
+    "Omniglot": _iwae(1345, 108.11, 106.12, 104.67, 103.38),
+    "TIMIT": Benchmark(
+        "per",
+        {
+            "val": {"scoring": "kaldi", "scored_phones": 39},
+            "test": {"scoring": "kaldi", "scored_phones": 39, "test_set": "core"},
+        },
+        [
+            Figure("BLSTM 5 x 250 with CTC", 0.184, "Graves et al. 2013, quoted second-hand"),
+            Figure("CNN with CTC", 0.182, "Zhang et al. 2016, quoted second-hand"),
+        ],
+    ),
+    "YouTube-8M": Benchmark(
+        "gap",
+        {"val": {"top_k": 20}, "test": {"top_k": 20}},
+        [
+            Figure("AttentionCluster", 0.84, _PADDLE),
+            Figure("Attention LSTM", 0.8594, _PADDLE),
+            Figure("NeXtVLAD", 0.8709, _PADDLE),
+        ],
+        {"release": 2018},
+    ),
+}
+
+
+def setting_departures(protocol: Mapping[str, Any], split: str) -> list[str]:
+    """One sentence for each setting of a protocol that is not its benchmark's."""
+    benchmark = BENCHMARKS.get(str(protocol.get("dataset")))
+    return [
+        f"{name} is {protocol.get(name, 'unknown')}, and the benchmark's is {value}."
+        for name, value in (benchmark.settings[split] if benchmark else {}).items()
+        if protocol.get(name) != value
+    ]
+
+
+def overridden_members(instance: object) -> list[str]:
+    """The inherited methods and properties that code from outside batchwell has replaced."""
+    classes = type(instance).__mro__
+    own = [each for each in classes if each.__module__.startswith("batchwell.")]
+    foreign = [each for each in classes[: classes.index(own[-1])] if each not in own]
+    inherited = {name for each in own for name in dir(each) if _is_code(getattr(each, name, None))}
+    return sorted({name for each in foreign for name in vars(each) if name in inherited and not name.startswith("__")})
+
+
+def _is_code(member: object) -> bool:
+    return callable(member) or isinstance(member, property)

@@ -1,0 +1,159 @@
+"""The record of how a model was trained. It lives on the model, and travels in its checkpoints.
+
+It is a dict of `stages`, one for each stretch of training under the same settings; the `example_keys` of what was
+trained on; and the `optimizer` as it was last configured.
+"""
+
+import os
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from batchwell.plain import to_plain
+
+Record = dict[str, Any]
+
+CHECKPOINT_KEY = "batchwell_training"
+
+_MAX_KEYS = 100_000  # of a larger training set, the smallest keys stand in as a sample
+_LENGTHS = ("steps", "max_epochs", "max_steps")
+
+
+def record_of(model: LightningModule) -> Record:
+    """The model's record, which is empty until it trains or loads a checkpoint."""
+    record: Record = vars(model).setdefault("_training_record", {"stages": [], "example_keys": None, "optimizer": None})
+    return record
+
+
+def save_record(model: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Puts the record into a checkpoint."""
+    checkpoint[CHECKPOINT_KEY] = deepcopy(record_of(model))
+
+
+def load_record(model: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Takes a checkpoint's record or, if it has none, what else it says about its training."""
+    if CHECKPOINT_KEY in checkpoint:
+        vars(model)["_training_record"] = deepcopy(checkpoint[CHECKPOINT_KEY])
+        return
+    data = next((part for part in checkpoint.values() if isinstance(part, dict) and {"spec", "loader"} <= {*part}), {})
+    protocol, loader = data.get("spec", {}).get("protocol", {}), data.get("loader", {})
+    stage = {
+        "steps": checkpoint.get("global_step", 0),
+        "model_options": _plain_options(checkpoint.get("hyper_parameters", {})),
+        **_data_facts(protocol, loader),
+        "departures": [*protocol.get("departures", ()), "The checkpoint does not record all that it was trained on."],
+    }
+    vars(model)["_training_record"] = {"stages": [stage], "example_keys": None, "optimizer": None}
+
+
+def forget_record(model: LightningModule) -> None:
+    """Notes that the weights have come from elsewhere."""
+    stage = {"steps": 0, "departures": ["The weights were loaded without a record of their training."]}
+    vars(model)["_training_record"] = {"stages": [stage], "example_keys": None, "optimizer": None}
+
+
+def count_trained_on(model: LightningModule, keys: np.ndarray) -> int:
+    """How many of these examples the model is known to have been trained on."""
+    trained = record_of(model)["example_keys"]
+    return 0 if trained is None else int(np.isin(keys, trained.numpy(force=True).view(np.uint64)).sum())
+
+
+class TrainingRecorder(Callback):
+    """Keeps the record. The reference models and `ResultsWriter` add it to the Trainer."""
+
+    def __init__(self) -> None:
+        self._steps_before: int | None = None
+        self._first_step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps_before, self._first_step = None, trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        record = record_of(pl_module)
+        if self._steps_before is None:  # only now, since a resume may have no batch left to take
+            stage, stages = _describe_stage(trainer, pl_module), record["stages"]
+            is_same = stages and all(stages[-1].get(name) == stage[name] for name in stage if name not in _LENGTHS)
+            self._steps_before = stages.pop()["steps"] if is_same else 0
+            stages.append(stage)
+            _add_keys(record, getattr(trainer, "datamodule", None))
+        record["stages"][-1]["steps"] = self._steps_before + trainer.global_step - self._first_step
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        save_record(pl_module, checkpoint)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        load_record(pl_module, checkpoint)
+
+
+def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
+    spec, loader = getattr(trainer.datamodule, "spec", None), trainer.train_dataloader
+    is_known = isinstance(spec, dict) and "split_departures" in spec and hasattr(loader, "pipeline")
+    data = _data_facts(spec["protocol"], loader.state_dict()) if spec and is_known else {}
+    departures = list(spec["split_departures"]["train"]) if spec and is_known else ["The data is not known."]
+    if is_known and data["examples"] < len(loader.dataset):
+        departures.append(f"train_subset keeps {data['examples']:,} of the {len(loader.dataset):,} examples.")
+    if is_known and trainer.num_training_batches < len(loader):
+        departures.append(
+            f"limit_train_batches keeps {trainer.num_training_batches:,} of an epoch's {len(loader):,} batches."
+        )
+    kinds = (type(callback) for callback in trainer.callbacks)
+    stage = {
+        "steps": 0,
+        "seed": int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED")) else None,
+        **data,
+        "world_size": trainer.world_size,
+        "precision": trainer.precision,
+        "max_epochs": trainer.max_epochs,
+        "max_steps": trainer.max_steps,
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "callbacks": sorted(kind.__name__ for kind in kinds if _affects_training(kind)),
+        "model_options": _plain_options(model.hparams),
+        "departures": departures,
+    }
+    return dict(to_plain(stage, "The training record"))
+
+
+def _data_facts(protocol: dict[str, Any], loader: dict[str, Any]) -> dict[str, Any]:
+    if not loader:
+        return {}
+    batches_per_step = loader["world size"] * loader["accumulate_grad_batches"]
+    sizes = {
+        f"total_{name}": loader[name] * batches_per_step for name in ("batch_size", "max_frames") if loader.get(name)
+    }
+    return {
+        "data": {name: value for name, value in protocol.items() if name not in ("departures", "benchmark")},
+        "examples": loader["training examples"],
+        "data_seed": loader["seed"],
+        "world_size": loader["world size"],
+        **sizes,
+        "transforms": loader.get("transforms"),
+    }
+
+
+def _affects_training(callback: type) -> bool:
+    module = callback.__module__
+    return not module.startswith("batchwell.") and not any(
+        word in module for word in ("progress", "summary", "checkpoint")
+    )
+
+
+def _plain_options(options: Any) -> dict[str, Any]:
+    plain = {}
+    for name, value in dict(options).items():
+        with suppress(TypeError):
+            if not name.startswith("_") and not isinstance(value, torch.Tensor):
+                plain[name] = to_plain(value, name)
+    return plain
+
+
+def _add_keys(record: Record, datamodule: Any) -> None:
+    keys = datamodule.example_keys("train") if hasattr(datamodule, "example_keys") else None
+    if keys is not None:
+        earlier = [] if record["example_keys"] is None else [record["example_keys"].numpy(force=True).view(np.uint64)]
+        joined = np.sort(np.concatenate([keys, *earlier]))
+        distinct = joined[np.append(True, joined[1:] != joined[:-1])]
+        record["example_keys"] = torch.from_numpy(distinct[:_MAX_KEYS].view(np.int64).copy())

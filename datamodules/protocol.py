@@ -1,0 +1,37 @@
+"""Completing what `describe` says with what the base class knows: the user's steps, and what cannot be vouched for."""
+
+from typing import Any
+
+from batchwell.datamodules.options import TRANSFORM_OPTIONS
+from batchwell.published import overridden_members
+from batchwell.transforms.compose import step_name
+from batchwell.transforms.effects import step_departures
+
+_HARMLESS_OVERRIDES = {"draw", "plot", "prepare_split", "resume_settings", "teardown"}
+
+
+def complete_protocol(datamodule: Any, described: dict[str, Any]) -> dict[str, Any]:
+    """The entries `protocol` and `split_departures` of a `spec`. The first lists the departures of all open splits."""
+    name, protocol = type(datamodule).__name__, described.get("protocol", {"dataset": type(datamodule).__name__})
+    if not isinstance(protocol, dict):
+        raise TypeError(f"The protocol in describe() must be a dict, not {protocol!r}.")
+    if not isinstance(common := protocol.get("departures", []), list | tuple):
+        raise TypeError(f"The departures in describe() must be a list of sentences, not {common!r}.")
+    if not common and (overrides := sorted({*overridden_members(datamodule)} - _HARMLESS_OVERRIDES)):
+        common = [f"batchwell cannot vouch for the data of {name}, which has its own {', '.join(overrides)}."]
+
+    of_steps = step_departures([*datamodule.transforms, *datamodule.device_transforms], datamodule.scored_fields)
+    by_split = {}
+    for split in datamodule.datasets:
+        by_split[split] = [*common, *described.get("split_departures", {}).get(split, ())]
+        by_split[split] += [f"The {split} dataset was changed after setup."] * datamodule.is_altered(split)
+        by_split[split] += of_steps * (split != "train")
+    departures = list(dict.fromkeys([*(each for sentences in by_split.values() for each in sentences), *of_steps]))
+
+    protocol = {**protocol, "departures": departures, "benchmark": not departures}
+    if datamodule.train_subset is not None:
+        protocol["train_subset"] = datamodule.train_subset
+    for option in TRANSFORM_OPTIONS:
+        if steps := getattr(datamodule, option):
+            protocol[option] = [step_name(step) for step in steps]
+    return {"protocol": protocol, "split_departures": by_split}
