@@ -6,6 +6,7 @@ from batchwell.transforms.alignment import FrameLabels, UniformAlignment
 from batchwell.transforms.boundaries import AddBoundaries, StripBoundaries
 from batchwell.transforms.compose import Compose, Transform, describe_step
 from batchwell.transforms.layout import SortByLength
+from batchwell.transforms.multi_hot import MultiHot
 from batchwell.transforms.pad import Pad
 
 
@@ -25,7 +26,7 @@ def step_departures(steps: Sequence[Transform], scored_fields: Collection[str]) 
 
 
 def _changed_fields(step: Transform) -> set[str]:
-    if isinstance(step, Pad | SortByLength):  # every example keeps its values
+    if isinstance(step, MultiHot | Pad | SortByLength):  # another layout of the same values
         return set()
     if isinstance(step, AddBoundaries | StripBoundaries):
         return {step.labels, "alignment", "frame_labels"}

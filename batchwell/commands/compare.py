@@ -27,7 +27,7 @@ def main(command: str, args: Sequence[str]) -> None:
     parser.add_argument("--split", choices=("val", "test"), help="By default test, or val for a run without.")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of Markdown.")
     options = parser.parse_intermixed_args(args)
-    folders = {folder.resolve(): folder for given in options.runs for folder in _run_folders(given.expanduser())}
+    folders = {folder.resolve(): folder for given in options.runs for folder in _run_folders(given)}
     runs = [run for folder in folders.values() if (run := _read_run(folder, options.split))]
     if not runs:
         raise ValueError("None of these runs has a score. batchwell test takes them.")

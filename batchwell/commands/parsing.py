@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from jsonargparse import ActionYesNo
 from jsonargparse.typing import PositiveInt
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
@@ -76,7 +76,7 @@ class BatchwellCLI(LightningCLI):
     """
 
     def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str]) -> None:
-        self.command = command
+        self.command, self.flags = command, flags
         # A class is known by its short name only once it is imported. A user's own may lie in the working folder.
         for package in ("callbacks", "datamodules", "models", "transforms"):
             import_module(f"batchwell.{package}")
@@ -126,6 +126,10 @@ class DataCLI(BatchwellCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+        if any(flag.startswith("--print_config") for flag in self.flags):  # what is printed serves every command
+            parser.add_lightning_class_args(Trainer, "trainer")
+            parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+            return
         for unused in ("--model", "--trainer"):
             parser.add_argument(unused, type=Any, help=argparse.SUPPRESS)
 

@@ -25,7 +25,7 @@ _OUTPUTS = (
     *(f"predictions{kind}.jsonl" for kind in ("", ".previous", ".trial")),
     *(f"submission{kind}.csv" for kind in ("", ".previous", ".trial")),
     *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
-    *("tensorboard/events.out.tfevents.*", "results.json"),
+    *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json"),
 )
 
 
@@ -40,7 +40,7 @@ class RunFolder:
     @classmethod
     def from_arguments(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
         """The folder that a flag names, else the run of the checkpoint or config, else one named after the config."""
-        parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
+        parser = argparse.ArgumentParser("batchwell", add_help=False)
         parser.add_argument("--trainer.default_root_dir", dest="folders", action="append", default=[])
         parser.add_argument("--trainer", dest="folders", action="append", type=lambda text: _root_in(text, Path()))
         parser.add_argument("--ckpt_path")
@@ -52,7 +52,8 @@ class RunFolder:
             if run._is_run():
                 return run
         for config in reversed(configs):
-            home, root = cls(config.parent), _root_in(read_config(config).get("trainer"), config.parent)
+            home, settings = cls(config.parent), read_config(config)
+            root = settings.get("trainer.default_root_dir") or _root_in(settings.get("trainer"), config.parent)
             if home.config == config and (home._is_run() or (root is None and is_saved_config(config))):
                 return home
             if root is not None:

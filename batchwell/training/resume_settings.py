@@ -1,10 +1,12 @@
 """Honouring the settings of a resumed run, over which Lightning would restore the checkpoint's."""
 
 import logging
+import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from torch.optim.lr_scheduler import LambdaLR
 
 from batchwell.plain import without_numpy
 from batchwell.training.record import record_of
@@ -48,6 +50,8 @@ class ResumeSettings(Callback):
         self._now = now
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for config in trainer.lr_scheduler_configs if trainer.ckpt_path else ():
+            _follow_new_formula(config.scheduler)
         groups = [(optimizer, row) for optimizer in trainer.optimizers for row in range(len(optimizer.param_groups))]
         for number, name, old, new in self._changes:
             optimizer, row = groups[number]
@@ -127,8 +131,19 @@ def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[tuple[int, str,
     ]
 
 
-def _set_base_rate(scheduler: Any, optimizer: object, row: int, rate: float) -> None:
+def _follow_new_formula(scheduler: object) -> None:
+    """A `LambdaLR` keeps its function out of checkpoints, and would come to a changed one only at its next step."""
+    if isinstance(scheduler, LambdaLR):
+        parts = scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr()
+        for group, base, share, saved in zip(*parts, strict=False):
+            if not math.isclose(rate := base * share(scheduler.last_epoch), saved):
+                log.warning("The schedule has changed, and goes on at lr=%.3g in place of %.3g.", rate, saved)
+                group["lr"] = rate
+
+
+def _set_base_rate(scheduler: Any, optimizer: Any, row: int, rate: float) -> None:
     if scheduler.optimizer is optimizer and hasattr(scheduler, "base_lrs"):
+        scheduler._last_lr[row] = optimizer.param_groups[row]["lr"]
         scheduler.base_lrs[row] = rate
     for inner in getattr(scheduler, "_schedulers", ()):
         _set_base_rate(inner, optimizer, row, rate)

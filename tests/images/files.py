@@ -1,10 +1,14 @@
 """Tiny image files in the real formats."""
 
+import dataclasses
 import gzip
+import hashlib
 import struct
 
 import numpy as np
 from scipy.io import savemat
+
+from batchwell.datamodules.images import mnist
 
 
 def idx_bytes(values):
@@ -27,6 +31,18 @@ def write_mnist(folder, train=30, test=10, name="{}-{}-idx{}-ubyte"):
         save(folder / name.format(part, "images", 3), idx_bytes(images))
         save(folder / name.format(part, "labels", 1), idx_bytes(labels))
     return parts
+
+
+def publish_mnist(folder, monkeypatch):
+    """Lets the digests of the files in a folder stand in for the published ones."""
+
+    def as_published(file):
+        (path,) = folder.glob(f"{file.name.removesuffix('.gz')}*")
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        return dataclasses.replace(file, digest=hashlib.sha256(content).hexdigest())
+
+    for part, files in mnist.FILES.items():
+        monkeypatch.setitem(mnist.FILES, part, [*map(as_published, files)])
 
 
 def write_static_mnist(folder, spell=amat_bytes, suffix=""):

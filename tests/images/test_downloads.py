@@ -13,11 +13,11 @@ import pytest
 from scipy.io import savemat
 
 from batchwell.datamodules import BinarizedMNISTDataModule, StaticMNISTDataModule
-from batchwell.datamodules.images import mnist, static_mnist
+from batchwell.datamodules.images import static_mnist
 from batchwell.datamodules.images.matlab import read_chardata
 from batchwell.datamodules.storage import retries
 from tests.helpers import ready
-from tests.images.files import amat_bytes, write_chardata, write_mnist
+from tests.images.files import amat_bytes, publish_mnist, write_chardata, write_mnist
 
 
 class Mirrors(BaseHTTPRequestHandler):
@@ -72,9 +72,7 @@ def tiny_mnist(server, tmp_path, monkeypatch):
     """Serves a tiny MNIST whose digests stand in for the published ones."""
     write_mnist(tmp_path / "served", name="{}-{}-idx{}-ubyte.gz")
     server.files = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
-    digests = {name: hashlib.sha256(gzip.decompress(content)).hexdigest() for name, content in server.files.items()}
-    for part, files in mnist.FILES.items():
-        monkeypatch.setitem(mnist.FILES, part, [dataclasses.replace(file, digest=digests[file.name]) for file in files])
+    publish_mnist(tmp_path / "served", monkeypatch)
 
 
 FAILING = ["forbidden", "html", "cut", "altered"]

@@ -12,31 +12,7 @@ from batchwell.configs import shipped_configs
 from batchwell.models import VAE
 from tests.helpers import read_json_lines
 from tests.images.files import write_chardata, write_mnist, write_static_mnist
-
-SMALL = ["--model.hidden_sizes=[8]", "--model.latent_sizes=[2]", "--model.test_samples=10", "--trainer.accelerator=cpu"]
-FIT = ["fit", "--config=mnist-iwae", "--data.data_dir=data", "--data.download=false", "--data.val_size=4", *SMALL]
-RUN = Path("runs/mnist-iwae")
-
-
-@pytest.fixture(autouse=True)
-def mnist(tmp_path):
-    write_mnist(tmp_path / "data")
-
-
-def results(run=RUN):
-    return json.loads((run / "results.json").read_text())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "logs" not in path.parts}
-
-
-def refusal(capsys, *args):
-    capsys.readouterr()
-    with pytest.raises(SystemExit) as caught:
-        main(args)
-    assert caught.value.code
-    return capsys.readouterr().err.partition("batchwell: error: ")[2]
+from tests.runs.commands import FIT, RUN, SMALL, contents, refusal, results
 
 
 @pytest.mark.parametrize(
