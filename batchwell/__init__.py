@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from batchwell.transcription import transcribe
 
 __all__ = ["Batch", "Ragged", "Sparse", "transcribe"]
+__version__ = "0.2.0"
 
 _SUBPACKAGES = ("callbacks", "datamodules", "models", "synthetic", "testing", "transforms")
 

@@ -1,25 +1,22 @@
 """Grouping runs into tables of comparable scores, and into rows of runs that differ only by seed."""
 
 import json
+import logging
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import isfinite
 from typing import Any, NamedTuple
 
 from batchwell.published import BENCHMARKS, IN_TRAINING, setting_departures
+from batchwell.run_settings import run_settings
+
+log = logging.getLogger(__name__)
 
 _HEADLINES = ("nll", "per", "gap", "accuracy")
 # What decides a score's meaning, besides the examples and the departures.
 _SCORING_RULES = ("dataset", "release", "binarization", "scoring", "scored_phones", "top_k", "split_size")
 _UNCHECKED = "Version 0.1.0 wrote these scores, and did not check every condition of the benchmark."
-# Options of a config that change no score, or whose effect the record of training holds.
-_INCIDENTAL = {
-    *("seed", "seed_everything", "data_dir", "cache_dir", "default_root_dir", "download", "mirrors", "storage_options"),
-    *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
-    *("eval_batch_size", "eval_seed", "checkpoint_every_n_steps", "tensorboard", "logger", "log_every_n_steps"),
-    *("accelerator", "devices", "num_nodes", "strategy", "num_sanity_val_steps", "profiler", "callbacks", "class_path"),
-    *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "predict", "predict_files"),
-}
 
 
 class Run(NamedTuple):
@@ -44,7 +41,7 @@ def _table(runs: list[Run], first: dict[str, Any]) -> dict[str, Any]:
     settings = [_settings(group[0]) for group in groups]
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [name for name in names if any(each.get(name) != settings[0].get(name) for each in settings)]
-    benchmark = BENCHMARKS.get(protocol.get("dataset", "")) if meaning["benchmark"] else None
+    benchmark = BENCHMARKS.get(str(protocol.get("dataset"))) if meaning["benchmark"] else None
     # YouTube-8M is published on its validation shards, which are its test split too.
     applies = benchmark and split == "test" and benchmark.figures_need.items() <= protocol.items()
     figures = benchmark.figures if benchmark and applies else ()
@@ -68,13 +65,18 @@ def _row(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
     distinct = [group[0] for group in _group(runs, lambda run: [_seeds(run), run.scores])]
     metrics = {}
     for name in dict.fromkeys(name for run in distinct for name in run.scores):
-        values = [value for run in distinct if (value := run.scores.get(name)) is not None]
+        values = [value for run in distinct if (value := run.scores.get(name)) is not None and isfinite(value)]
         metrics[name] = {
             "mean": statistics.fmean(values) if values else None,
             "std": statistics.stdev(values) if len(values) > 1 else None,
             "count": len(values),
         }
     seeds = [_seeds(run)[0] for run in distinct]
+    for twins in _group((run for run in distinct if _seeds(run)[0] is not None), _seeds):
+        if len(twins) > 1:
+            log.warning(
+                "%s have the same settings and seed, but not the same scores.", ", ".join(run.folder for run in twins)
+            )
     return {
         "settings": settings,
         "count": len(distinct),
@@ -86,6 +88,8 @@ def _row(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
 
 def _departures(run: Run) -> list[str]:
     departures = [str(departure) for departure in run.protocol.get("departures", ())]
+    if not departures and run.protocol.get("benchmark") is not True:
+        departures.append("Its protocol does not say that it is the benchmark's.")
     if "versions" in run.protocol:
         return departures
     return [*departures, *setting_departures(run.protocol, run.split), _UNCHECKED]
@@ -120,50 +124,13 @@ def _differences(meaning: dict[str, Any], first: dict[str, Any]) -> list[str]:
             reasons.append("It departs from the benchmark in other ways than the first table.")
         elif name not in ("examples", "benchmark"):
             reasons.append(f"Its {name} is {meaning.get(name)}, and the first table's is {first.get(name)}.")
-    return reasons or ["It is not known to score the same examples as the first table."] * bool(differing)
+    if differing and not reasons:
+        reasons.append("It is not known to score the same examples as the first table.")
+    return reasons
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """What was set for the run, without the seeds. The record of training wins over the config."""
-    protocol, config = run.protocol, run.config
-    settings = {"model": protocol.get("model") or _class_name(config.get("model"))}
-    for part in ("model", "data", "trainer"):
-        if isinstance(options := config.get(part), dict):
-            settings |= _prefixed(part, options.get("init_args") or {} if "class_path" in options else options)
-    *earlier, stage = protocol.get("training") or [{}]
-    settings |= _stage_settings(stage)
-    if earlier:
-        settings["earlier training"] = [{"steps": each.get("steps"), **_stage_settings(each)} for each in earlier]
-    settings["checkpoint"] = protocol.get("checkpoint", "last.ckpt")
-    # Where validation picks the step, it is an outcome of the seed, and not a setting.
-    is_picked = settings["checkpoint"] == "best.ckpt" or "EarlyStopping" in str([stage.get("callbacks"), config])
-    settings["steps"] = None if is_picked else protocol.get("training_steps")
-    if (steps := protocol.get("steps_in_scoring")) != (stage.get("transforms") or [])[: len(steps or ())]:
-        settings["transforms in scoring"] = steps
-    return settings
-
-
-def _stage_settings(stage: Mapping[str, Any]) -> dict[str, Any]:
-    of_trainer = {
-        name: stage[name] for name in ("precision", "max_epochs", "max_steps", "gradient_clip_val") if name in stage
-    }
-    own = ("total_batch_size", "total_max_frames", "transforms", "callbacks")
-    return {
-        **_prefixed("model", stage.get("model_options", {})),
-        **_prefixed(
-            "data", {name: stage["data"].get(name) for name in ("dataset", "train_subset")} if "data" in stage else {}
-        ),
-        **_prefixed("trainer", of_trainer),
-        **{name: stage[name] for name in own if stage.get(name)},
-    }
-
-
-def _prefixed(part: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{part}.{name}": value for name, value in options.items() if name not in _INCIDENTAL and value is not None}
-
-
-def _class_name(section: Any) -> str | None:
-    return str(section.get("class_path")).rpartition(".")[2] if isinstance(section, dict) else None
+    return run_settings(run.protocol, run.config)
 
 
 def _seeds(run: Run) -> list[Any]:
@@ -171,7 +138,7 @@ def _seeds(run: Run) -> list[Any]:
     return [stage.get("seed", run.config.get("seed_everything")), stage.get("data_seed")]
 
 
-def _group(runs: Iterable[Run], key: Any) -> list[list[Run]]:
+def _group(runs: Iterable[Run], key: Callable[[Run], object]) -> list[list[Run]]:
     groups = defaultdict(list)
     for run in runs:
         groups[json.dumps(key(run), sort_keys=True, default=str)].append(run)

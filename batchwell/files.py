@@ -1,9 +1,11 @@
 """Writing files that are whole or absent, and noticing files that change."""
 
+import shutil
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 
@@ -44,3 +46,12 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def keep_copy(path: Path) -> Path:
+    """Copies a file that is about to be replaced to `NAME.previous`, or `NAME.previous-2` and so on."""
+    names = (path.with_suffix(f".previous{f'-{number}' if number > 1 else ''}{path.suffix}") for number in count(1))
+    kept = next(name for name in names if not name.exists())
+    with write_whole(kept) as partial:
+        shutil.copyfile(path, partial)
+    return kept

@@ -8,6 +8,10 @@ from batchwell.files import write_whole
 
 RESULTS_VERSION = 1
 
+_KINDS: dict[str, type] = {"metrics": dict, "protocol": dict, "protocols": dict, "superseded": list}
+_PROTOCOL_KINDS: dict[str, type] = {"departures": list, "scores": list, "training": list, "steps_in_scoring": list}
+_STAGE_KINDS: dict[str, type] = {"data": dict, "model_options": dict, "callbacks": list}
+
 
 class Results:
     """The scores of one run, with the protocol of each split's. Keys that it does not know are kept."""
@@ -19,7 +23,7 @@ class Results:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON ({error}), so it holds no scores. Move it away.") from error
         if not _has_layout(self.contents):
-            raise ValueError(f"{path} was not written by batchwell: it has another layout. Move it away.")
+            raise ValueError(f"{path} has another layout than this batchwell writes. Move it away.")
 
     def protocol(self, split: str) -> dict[str, Any]:
         """The protocol of a split's scores, which is empty if there are none."""
@@ -58,10 +62,15 @@ class Results:
 
 
 def _has_layout(contents: Any) -> bool:
-    kinds = {"metrics": dict, "protocols": dict, "superseded": list}
+    if not _fits(contents, _KINDS) or contents.get("version", RESULTS_VERSION) != RESULTS_VERSION:
+        return False
+    protocols = contents.get("protocols", {}).values()
     return (
-        isinstance(contents, dict)
-        and all(isinstance(contents.get(key, kind()), kind) for key, kind in kinds.items())
-        and all(isinstance(score, int | float | None) for score in contents.get("metrics", {}).values())
-        and all(isinstance(protocol, dict) for protocol in contents.get("protocols", {}).values())
+        all(isinstance(score, int | float | None) for score in contents.get("metrics", {}).values())
+        and all(_fits(protocol, _PROTOCOL_KINDS) for protocol in protocols)
+        and all(_fits(stage, _STAGE_KINDS) for protocol in protocols for stage in protocol.get("training", ()))
     )
+
+
+def _fits(entry: Any, kinds: dict[str, type]) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry[key], kinds[key]) for key in kinds.keys() & entry.keys())

@@ -34,6 +34,7 @@ from batchwell.datamodules.options import (
 )
 from batchwell.datamodules.protocol import complete_protocol
 from batchwell.datamodules.saved_options import SavesOptions
+from batchwell.datamodules.storage.cache import digest
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.extras import import_extra
 from batchwell.files import FileWatch
@@ -268,6 +269,15 @@ class BaseDataModule(SavesOptions, ABC):
         """The `example_keys` of the examples that a split serves, if its dataset has any."""
         keys = self.dataset(split).example_keys
         return keys if keys is None or split != "train" else keys[self._examples(split)]
+
+    def split_digest(self, split: Split) -> str:
+        """A digest that tells which examples a split serves, in any order if its dataset has `example_keys`."""
+        keys = self.example_keys(split)
+        return digest(str(self.dataset(split).fingerprint).encode() if keys is None else np.sort(keys))
+
+    def is_loader_of(self, split: Split, loader: object) -> bool:
+        """Whether a loader serves this datamodule's dataset of a split."""
+        return isinstance(loader, Loader) and loader.dataset is self.datasets.get(split)
 
     def is_altered(self, split: Split) -> bool:
         """Whether an open dataset has been replaced or resized since `setup` opened it."""

@@ -24,8 +24,10 @@ def complete_protocol(datamodule: Any, described: dict[str, Any]) -> dict[str, A
     by_split = {}
     for split in datamodule.datasets:
         by_split[split] = [*common, *described.get("split_departures", {}).get(split, ())]
-        by_split[split] += [f"The {split} dataset was changed after setup."] * datamodule.is_altered(split)
-        by_split[split] += of_steps * (split != "train")
+        if datamodule.is_altered(split):
+            by_split[split].append(f"The {split} dataset was changed after setup.")
+        if split != "train":
+            by_split[split] += of_steps
     departures = list(dict.fromkeys([*(each for sentences in by_split.values() for each in sentences), *of_steps]))
 
     protocol = {**protocol, "departures": departures, "benchmark": not departures}

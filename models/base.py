@@ -206,7 +206,9 @@ class _BuildLayersFirst(Callback):
 
 def _note_loaded_weights(model: ReferenceModel, incompatible_keys: object) -> None:
     trainer = model.attached_trainer
-    if not model._expects_weights and not (trainer and trainer.state.status == TrainerStatus.RUNNING):
+    # Once a run is under way, it is weight averaging that loads weights.
+    is_running = trainer and trainer.state.status == TrainerStatus.RUNNING
+    if not model._expects_weights and not (trainer and is_running and (trainer.global_step or trainer.ckpt_path)):
         forget_record(model)
     model._is_provisional = model._expects_weights = False
 

@@ -21,17 +21,18 @@ class StopOnNaN(Callback):
     def __init__(self, every_n_batches: int = 100) -> None:
         self.every_n_batches = every_n_batches
         self._losses: list[tuple[int, Tensor]] = []
-        self._num_batches = self._step = 0
+        self._num_batches = self._step = self._first_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._losses, self._num_batches, self._step = [], 0, trainer.global_step + 1
+        self._losses, self._num_batches = [], 0
+        self._step = self._first_step = trainer.global_step + 1
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
         # A gradient scaler skips a step that overflows, and recovers.
         if isinstance(loss, Tensor) and getattr(trainer.precision_plugin, "scaler", None) is None:
             self._losses.append((self._step, loss.detach()))
-        if self._num_batches == 0:  # this is the step that lets --overwrite remove an earlier run
+        if self._step == self._first_step:  # this is the step that lets --overwrite remove an earlier run
             require_finite(trainer)
         elif self._num_batches % self.every_n_batches == 0:
             self.check_losses(trainer)

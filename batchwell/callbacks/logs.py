@@ -1,6 +1,7 @@
 """What the Trainer's loggers get besides scalars."""
 
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from batchwell.training.record import record_of
+from batchwell.training.record import record_of, steps_of
 
 
 class SettingsLogger(Callback):
@@ -26,6 +27,8 @@ class SettingsLogger(Callback):
             facts = {name: value for name, value in stage.items() if name not in ("steps", "model_options")}
             for logger in trainer.loggers:
                 logger.log_hyperparams({"model_class": type(pl_module).__name__, "training": facts})
+                if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
+                    _fill_hparams_tab(logger, pl_module)
         self._is_due = False
 
 
@@ -46,9 +49,29 @@ def log_picture(trainer: Trainer, path: Path) -> None:
         writer.flush()
 
 
+def _fill_hparams_tab(logger: TensorBoardLogger, model: LightningModule) -> None:
+    """Lightning's logger writes its file only once, and fills the tab only when it is given a score."""
+    from torch.utils.tensorboard.summary import hparams
+
+    Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
+    logger.save()
+    score = getattr(model, "monitor", ("train/loss",))[0]
+    columns = dict.fromkeys([score, score.replace("val/", "test/")], 0)
+    for summary in hparams(dict(_flattened(dict(logger.hparams))), columns):
+        logger.experiment.file_writer.add_summary(summary)
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value if isinstance(value, int | float) else str(value)
+
+
 def _step(trainer: Trainer) -> int:
     """That of the latest scalars, so that a resumed run, which discards later steps, keeps this."""
-    return int(max(sum(stage["steps"] for stage in record_of(trainer.lightning_module)["stages"]) - 1, 0))
+    return max(steps_of(trainer.lightning_module) - 1, 0)
 
 
 def _tensorboard_writers(trainer: Trainer) -> list[Any]:

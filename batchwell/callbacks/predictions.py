@@ -16,7 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.batch import Ragged, Sparse
 from batchwell.callbacks.protocol import is_cut_short
-from batchwell.files import write_whole
+from batchwell.files import keep_copy, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +90,7 @@ class PredictionWriter(Callback):
                 with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
                     file.writelines(chain([f"{self.header}\n"] if self.header else [], texts))
                 if not is_trial and path.exists() and not filecmp.cmp(path, partial, shallow=False):
-                    previous = path.replace(path.with_suffix(f".previous{path.suffix}"))
-                    log.warning("These predictions differ from the earlier ones, which are now in %s.", previous)
+                    log.warning("These predictions differ from the earlier ones, which are now in %s.", keep_copy(path))
         if is_trial:
             log.warning("limit_predict_batches leaves examples out of %s.", path)
         trainer.print(f"\nPredictions are in {path}")

@@ -2,28 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
-from batchwell.datamodules.storage.cache import digest
 from batchwell.models.base import ReferenceModel
 from batchwell.plain import without_numpy
 from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
-from batchwell.training.record import count_trained_on, record_of
+from batchwell.training.record import count_trained_on, record_of, steps_of
 from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures
 
 _PACKAGES = ("batchwell", "lightning", "numpy", "torch", "torchmetrics")
 _SCORING_HOOKS = {
     *("protocol", "on_before_batch_transfer", "on_after_batch_transfer", "transfer_batch_to_device"),
-    *("validation_step", "on_validation_epoch_end", "test_step", "on_test_epoch_end"),
+    *(
+        "on_validation_batch_start",
+        "on_test_batch_start",
+        "validation_step",
+        "on_validation_epoch_end",
+        "test_step",
+        "on_test_epoch_end",
+    ),
 }
 
 
@@ -31,9 +36,10 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
     """The protocol of the scores that a Trainer has just taken on a split."""
     model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
     stages = record_of(model)["stages"]
-    data, departures = _data(datamodule, model, split)
+    loaders = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
+    data, departures = _data(datamodule, loaders, model, split)
     rules = dict(getattr(model, "protocol", {}))
-    departures += [*rules.pop("departures", ()), *_limits(trainer, split)]
+    departures += [*rules.pop("departures", ()), *_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)]
     protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
     departures += _metric_departures(protocol, model, split, scores)
     departures += [f"{name} is {value}." for name, value in scores.items() if not math.isfinite(value)]
@@ -45,13 +51,13 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
         protocol["checkpoint"] = Path(trainer.ckpt_path).name
     device = trainer.strategy.root_device
     protocol |= {
-        "training_steps": sum(stage["steps"] for stage in stages),
+        "training_steps": steps_of(model),
         "training": [{name: value for name, value in stage.items() if name != "departures"} for stage in stages],
         "model": type(model).__name__,
         "parameters": sum(weights.numel() for weights in model.parameters()),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "precision": trainer.precision,
-        "versions": {package: version(package) for package in _PACKAGES},
+        "versions": {package: str(import_module(package).__version__) for package in _PACKAGES},
         "scores": list(scores),
     }
     return dict(without_numpy({**protocol, "departures": list(dict.fromkeys(departures)), "benchmark": not departures}))
@@ -63,29 +69,40 @@ def is_cut_short(loaders: Any, num_taken: Sequence[float]) -> bool:
     return any(hasattr(each, "__len__") and count < len(each) for each, count in zip(loaders, num_taken, strict=False))
 
 
-def _data(datamodule: object, model: LightningModule, split: Split) -> tuple[dict[str, Any], list[str]]:
+def _data(
+    datamodule: object, loaders: object, model: LightningModule, split: Split
+) -> tuple[dict[str, Any], list[str]]:
     if not isinstance(datamodule, BaseDataModule):
         return {}, ["The data does not come from a batchwell datamodule."]
     spec = datamodule.spec
     protocol = {name: value for name, value in spec["protocol"].items() if name not in ("departures", "benchmark")}
     if split not in datamodule.datasets:
         return protocol, [*spec["protocol"]["departures"], f"There is no {split} split."]
+    if loaders and not datamodule.is_loader_of(split, loaders):  # a Trainer keeps an earlier call's datamodule
+        return protocol, [f"The batches do not come from the datamodule's {split} split."]
     dataset, steps = datamodule.dataset(split), [*datamodule.transforms, *datamodule.device_transforms]
     departures = [*spec["split_departures"][split], *step_departures(steps, getattr(model, "scored_fields", ()))]
     keys = datamodule.example_keys(split)
     if keys is not None and (count := count_trained_on(model, keys)):
         departures.append(f"The model was trained on at least {count:,} of the {len(keys):,} examples that are scored.")
-    identity = digest(str(dataset.fingerprint).encode() if keys is None else np.sort(keys))
+    identity = datamodule.split_digest(split)
     facts = {"split_size": len(dataset), "split_digest": identity, "steps_in_scoring": list(map(describe_step, steps))}
     return protocol | facts, departures
 
 
-def _limits(trainer: Any, split: Split) -> list[str]:
-    if split == "test":
-        loaders, taken, limit = trainer.test_dataloaders, trainer.num_test_batches, trainer.limit_test_batches
-    else:
-        loaders, taken, limit = trainer.val_dataloaders, trainer.num_val_batches, trainer.limit_val_batches
-    return [f"limit_{split}_batches={limit} leaves examples out."] * is_cut_short(loaders, taken)
+def _limits(trainer: Any, loaders: object, split: Split) -> list[str]:
+    if not is_cut_short(loaders, getattr(trainer, f"num_{split}_batches")):
+        return []
+    return [f"limit_{split}_batches={getattr(trainer, f'limit_{split}_batches')} leaves examples out."]
+
+
+def _foreign_hooks(trainer: Any, split: Split) -> list[str]:
+    hook = "on_test_batch_start" if split == "test" else "on_validation_batch_start"
+    return [
+        f"batchwell cannot tell whether {type(callback).__name__}.{hook} alters what is scored."
+        for callback in trainer.callbacks
+        if not getattr(callback, hook).__module__.startswith(("batchwell.", "lightning."))
+    ]
 
 
 def _as_trained(protocol: dict[str, Any], stage: Mapping[str, Any], model: object, split: Split) -> dict[str, Any]:

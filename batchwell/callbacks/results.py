@@ -13,6 +13,7 @@ from batchwell.callbacks.protocol import score_protocol
 from batchwell.datamodules.options import Split
 from batchwell.results import Results
 from batchwell.training.install import track_training
+from batchwell.training.record import steps_of
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +34,20 @@ class ResultsWriter(Callback):
 
     def __init__(self, path: str | None = None) -> None:
         self.path = path
-        self._has_trained = False
+        self._first_step: int | None = None  # until training has passed it
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         track_training(trainer)
-        self._has_trained = False
         if stage != "predict":
             self._open(trainer)  # a file that cannot take the scores is refused before they are worked for
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_step = trainer.global_step
+
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if not self._has_trained and trainer.is_global_zero and (results := self._open(trainer)).scores("test"):
-            self._supersede(results, "test", "Training goes on")
-            results.save()
-        self._has_trained = True
+        if self._first_step is not None and trainer.global_step > self._first_step and trainer.is_global_zero:
+            self._retire_outdated(trainer, is_new_run=self._first_step == 0)
+            self._first_step = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking and trainer.is_global_zero:
@@ -55,6 +57,7 @@ class ResultsWriter(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
+            self._retire_outdated(trainer)
             if not self._open(trainer).scores("val"):
                 self._write(trainer, "val")  # the facts of training, even without a score
             self._report(trainer, "val")
@@ -68,10 +71,10 @@ class ResultsWriter(Callback):
         metrics, is_fitting = trainer.callback_metrics.items(), trainer.state.fn == "fit"
         scores = {name: float(value) for name, value in metrics if not is_fitting or name.startswith(split)}
         protocol = json.loads(json.dumps(score_protocol(trainer, split, scores), default=str))
-        results, saved = (
-            self._open(trainer),
-            {name: each if math.isfinite(each) else None for name, each in scores.items()},
-        )
+        saved = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+        if is_fitting:
+            self._retire_outdated(trainer)  # a test may have been taken since the last validation
+        results = self._open(trainer)
         if not is_fitting and (earlier := results.scores(split)):
             old = results.protocol(split)
             if earlier != saved or any(old[name] != protocol.get(name) for name in old.keys() - _CIRCUMSTANCES):
@@ -79,7 +82,17 @@ class ResultsWriter(Callback):
         results.put(split, saved, protocol)
         results.save()
 
-    def _supersede(self, results: Results, split: Split, cause: str) -> None:
+    def _retire_outdated(self, trainer: Trainer, *, is_new_run: bool = False) -> None:
+        """Sets aside the scores of earlier weights, except the run's own validation, which the next one replaces."""
+        results, steps = self._open(trainer), steps_of(trainer.lightning_module)
+        for split in ("val", "test"):
+            old = results.protocol(split)
+            is_routine = split == "val" and "checkpoint" not in old
+            if results.scores(split) and (is_new_run or (not is_routine and old.get("training_steps") != steps)):
+                self._supersede(results, split, "A new run starts" if is_new_run else "Training goes on")
+                results.save()
+
+    def _supersede(self, results: Results, split: str, cause: str) -> None:
         old = results.protocol(split)
         origin = f"{old.get('checkpoint', 'the model')} after {old.get('training_steps', 'some')} steps"
         log.warning('%s, so the %s scores of %s move to "superseded" in %s.', cause, split, origin, results.path)

@@ -114,6 +114,6 @@ def _number(value: float, scale: float) -> str:
 def _text(value: object) -> str:
     """A value as Markdown that shows it literally, on one line."""
     if not isinstance(value, str):
-        value = "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+        value = "" if value in (None, {}) else json.dumps(value, ensure_ascii=False, default=str)
     shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value)
     return _MARKUP.sub(r"\\\g<0>", shown)

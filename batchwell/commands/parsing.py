@@ -16,7 +16,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
-from batchwell.commands.saved_config import FLAGS_OF_ONE_CALL, PRINTED_HEADER, config_text, read_config
+from batchwell.commands.saved_config import FLAGS_OF_ONE_CALL, config_text, read_config
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
 
@@ -40,7 +40,7 @@ class Parser(LightningArgumentParser):
         """What `--print_config` prints."""
         if "format" in options or options.get("with_comments"):
             return str(super().dump(*args, **options))
-        return config_text(self.settings(*args, **options), PRINTED_HEADER)
+        return config_text(self.settings(*args, **options))
 
     def settings(self, *args: Any, **options: Any) -> dict[str, Any]:
         """A parsed config as plain values."""

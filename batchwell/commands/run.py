@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,8 @@ from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
 from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
 from batchwell.commands.run_folder import RunFolder
-from batchwell.commands.saved_config import SAVED_HEADER, config_text
+from batchwell.commands.saved_config import config_text, with_header
 from batchwell.extras import import_extra
-from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +78,7 @@ class RunCLI(BatchwellCLI):
         first, rest = ([each for each in part if type(each) not in given_types] for part in self._callbacks())
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
             first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
-        if options.logger is not False:
-            kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
+        kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
         kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.folder.path)}
         return super().instantiate_trainer(**kwargs)
 
@@ -90,13 +88,17 @@ class RunCLI(BatchwellCLI):
         writes_run = self.command == "fit" and not self.config.trainer.fast_dev_run  # a trial saves nothing
         with self.folder.locked() if writes_run and self.trainer.is_global_zero else nullcontext():
             if writes_run:
-                self._open_run.stale = self.folder.files_to_replace(self.checkpoint, overwrite=self.config.overwrite)
+                self._stale = self.folder.files_to_replace(self.checkpoint, overwrite=self.config.overwrite)
             getattr(self.trainer, self.command)(
                 self.model,
                 datamodule=self.datamodule,
                 ckpt_path=self.checkpoint,
                 weights_only=self.config.weights_only,
                 **extra,
+            )
+        if writes_run and not self._opening.is_done and not self.folder.config.exists():
+            log.warning(
+                "No step was left to take, so %s holds no run. Raise max_epochs or max_steps.", self.folder.path
             )
 
     def _callbacks(self) -> tuple[list[Callback], list[Callback]]:
@@ -110,13 +112,15 @@ class RunCLI(BatchwellCLI):
             return first, rest
         if self.command == "fit":
             assert isinstance(self.parser, Parser)
-            settings = self.parser.settings(self.config, skip_none=False, skip_validation=True)
-            self._open_run = _OpenRun(self.folder, config_text(settings, SAVED_HEADER))
-            rest.append(self._open_run)
+            text = with_header(config_text(self.parser.settings(self.config, skip_none=False, skip_validation=True)))
+            self._opening = _AfterFirstStep(lambda: self.folder.open(text, self.checkpoint, self._stale))
+            rest.append(self._opening)
         return first, [*rest, ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter()]
 
     def _loggers(self) -> list[Logger]:
-        loggers: list[Logger] = [CSVLogger(self.folder.path, name="logs")] if self.command == "fit" else []
+        loggers: list[Logger] = []
+        if self.command == "fit" and self.config.trainer.logger is not False:
+            loggers.append(CSVLogger(self.folder.path, name="logs"))
         if self.config.tensorboard and self.command != "predict":
             import_extra("tensorboard", "tensorboard")
             # TensorBoard then hides what a killed run logged after the checkpoint that this one starts from.
@@ -130,28 +134,26 @@ class RunCLI(BatchwellCLI):
         return int(torch.load(self.checkpoint, "cpu", weights_only=self.config.weights_only, mmap=True)["global_step"])
 
 
-class _OpenRun(Callback):
-    """Touches the folder only after the first step, so that a mistake found before then loses nothing."""
+class _AfterFirstStep(Callback):
+    """Puts off touching the folder, so that a mistake that is found before or in the first step loses nothing."""
 
-    def __init__(self, folder: RunFolder, config_text: str) -> None:
-        self.folder = folder
-        self.config_text = config_text
-        self.stale: list[Path] = []
-        self._is_open = False
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+        self.is_done = False
+        self._first_step = 0
+
+    def on_train_start(self, trainer: Trainer, *args: Any) -> None:
+        self._first_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.is_global_zero and not self._is_open:
-            for path in self.stale:
-                path.unlink(missing_ok=True)
-                with suppress(OSError):
-                    path.parent.rmdir()  # only if it is empty
-            with write_whole(self.folder.config) as path:
-                path.write_text(self.config_text, encoding="utf-8")
-        self._is_open = True
+        if not self.is_done and (trainer.global_step > self._first_step or trainer.is_last_batch):
+            self.is_done = True
+            if trainer.is_global_zero:
+                self.action()
 
 
 def _as_list(option: Any) -> list[Any]:
-    return list(option) if isinstance(option, list | tuple) else [] if option in (None, True) else [option]
+    return list(option) if isinstance(option, list | tuple) else [] if option in (None, True, False) else [option]
 
 
 class _StopEvaluationOnSigterm(Callback):

@@ -12,18 +12,20 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from batchwell.commands.saved_config import is_saved_config, read_config
+from batchwell.commands.saved_config import is_saved_config, is_unedited, read_config
 from batchwell.configs import shipped_configs
+from batchwell.files import keep_copy, write_whole
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 
 _OUTPUTS = (
-    *("checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/.last.partial", "checkpoints/.best.partial"),
+    *(f"checkpoints/{name}{kind}.ckpt" for name in ("last", "best") for kind in ("", ".previous*")),
+    *("checkpoints/.last.partial", "checkpoints/.best.partial"),
     *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves", "batch")),
-    *(f"predictions{kind}.jsonl" for kind in ("", ".previous", ".trial")),
-    *(f"submission{kind}.csv" for kind in ("", ".previous", ".trial")),
+    *(f"predictions{kind}.jsonl" for kind in ("", ".previous*", ".trial")),
+    *(f"submission{kind}.csv" for kind in ("", ".previous*", ".trial")),
     *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
     *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json"),
 )
@@ -54,7 +56,7 @@ class RunFolder:
         for config in reversed(configs):
             home, settings = cls(config.parent), read_config(config)
             root = settings.get("trainer.default_root_dir") or _root_in(settings.get("trainer"), config.parent)
-            if home.config == config and (home._is_run() or (root is None and is_saved_config(config))):
+            if home.config == config and (home._is_run() or (root is None and is_unedited(config))):
                 return home
             if root is not None:
                 if command == "fit" and is_saved_config(config) and cls(root)._is_run():
@@ -81,8 +83,8 @@ class RunFolder:
         path = self.checkpoints / f"{name}.ckpt" if name in ("last", "best") else Path(name).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no checkpoint {path}. Run batchwell fit first, or set --ckpt_path.")
-        if not zipfile.is_zipfile(path):
-            raise ValueError(f"{path} is truncated, or is no checkpoint. Set --ckpt_path to another.")
+        if not _is_checkpoint(path):
+            raise ValueError(f"{path} is truncated, or is no checkpoint of a Trainer. Set --ckpt_path to another.")
         return path
 
     def checkpoint_to_resume(self, ckpt_path: str | None) -> Path | None:
@@ -94,13 +96,13 @@ class RunFolder:
 
     def files_to_replace(self, checkpoint: Path | None, *, overwrite: bool) -> list[Path]:
         """What a new run removes of an earlier one. It refuses to lose that run unasked, or a file of the user's."""
-        if self.config.exists() and not is_saved_config(self.config):
+        if self._holds(checkpoint):
+            return []
+        if self._has_users_config():
             raise FileExistsError(
                 f"{self.config} is your own file, and fit would save the run's settings in its place. "
                 "Rename it, or name another folder by --trainer.default_root_dir."
             )
-        if checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve():
-            return []
         if not overwrite and any(self.checkpoints.glob("[!.]*.ckpt")):
             raise FileExistsError(
                 f"{self.path} holds the checkpoints of an earlier run. Go on with it by --ckpt_path last, "
@@ -109,6 +111,24 @@ class RunFolder:
         # Without a config there was no run, and files of these names are someone else's.
         patterns = _OUTPUTS if overwrite and self.config.exists() else ("checkpoints/best.ckpt",)
         return [path for pattern in patterns for path in self.path.glob(pattern)]
+
+    def open(self, config_text: str, checkpoint: Path | None, stale: Sequence[Path]) -> None:
+        """Makes way for a `fit` that has taken its first step from `checkpoint`, and saves its config."""
+        if self._has_users_config():
+            log.warning("%s is your own file, so the settings of this fit are not saved there.", self.config)
+        else:
+            if self.config.exists() and not is_unedited(self.config):
+                log.warning("%s may hold your edits, and is kept as %s.", self.config, keep_copy(self.config).name)
+            with write_whole(self.config) as path:
+                path.write_text(config_text, encoding="utf-8")
+        for path in stale:
+            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.parent.rmdir()  # only if it is empty
+        last, best = self.checkpoints / "last.ckpt", self.checkpoints / "best.ckpt"
+        if checkpoint and self._holds(checkpoint) and last.exists() and not last.samefile(checkpoint):
+            kept = " and ".join(keep_copy(path).name for path in (last, best) if path.exists())
+            log.warning("The run goes back to %s. Its checkpoints so far are kept as %s.", checkpoint.name, kept)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -133,7 +153,24 @@ class RunFolder:
                     folder.rmdir()  # only if the run wrote nothing
 
     def _is_run(self) -> bool:
-        return self.config.is_file() and self.checkpoints.is_dir()
+        if is_saved_config(self.config):
+            return any((self.path / name).exists() for name in ("checkpoints", "logs", "results.json"))
+        return self.config.is_file() and any((self.checkpoints / f"{name}.ckpt").exists() for name in ("last", "best"))
+
+    def _has_users_config(self) -> bool:
+        """An edited copy of a saved config is the user's too, unless it has its run beside it."""
+        if not self.config.exists() or is_unedited(self.config):
+            return False
+        return not (is_saved_config(self.config) and self._is_run())
+
+    def _holds(self, checkpoint: Path | None) -> bool:
+        return checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve()
+
+
+def _is_checkpoint(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(b"state_dict" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    return False
 
 
 def _root_in(trainer: Any, folder: Path) -> str | None:

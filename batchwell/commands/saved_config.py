@@ -1,6 +1,7 @@
 """The text of the configs that batchwell writes, and telling them from a user's."""
 
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,7 @@ import yaml
 
 from batchwell.datamodules.formats.text import open_file
 
-SAVED_HEADER = "# The settings of this run, written by batchwell fit, which replaces this file."
-PRINTED_HEADER = "# Printed by batchwell."
+_SAVED_HEADER = "# The settings of this run, written by batchwell fit."
 FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "json", "picture")
 
 
@@ -22,10 +22,15 @@ _Dumper.add_implicit_resolver(
 )
 
 
-def config_text(settings: dict[str, Any], header: str) -> str:
+def config_text(settings: dict[str, Any]) -> str:
     """Settings as YAML that every command reads back with the same values."""
     kept = {name: value for name, value in settings.items() if name not in FLAGS_OF_ONE_CALL}
-    return f"{header}\n{yaml.dump(kept, Dumper=_Dumper, sort_keys=False, allow_unicode=True)}"
+    return yaml.dump(kept, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def with_header(text: str) -> str:
+    """A config's text under a line by which a later `fit` knows it, and knows whether it has been edited."""
+    return f"{_SAVED_HEADER} Checksum: {zlib.crc32(text.encode()):08x}\n{text}"
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -50,4 +55,10 @@ def is_saved_config(path: Path) -> bool:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     # Version 0.1 wrote Lightning's header, as its --print_config did, which also printed the flags of one call.
     is_early = text.startswith("# lightning.pytorch==") and "\ncheckpoint_every_n_steps:" in text
-    return SAVED_HEADER in text or (is_early and "\nckpt_path:" not in text)
+    return _SAVED_HEADER in text or (is_early and "\nckpt_path:" not in text)
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether a config is known to be just as `fit` wrote it."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return text == with_header(text.partition("\n")[2])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
 from batchwell.plain import to_plain
 
@@ -21,6 +21,10 @@ CHECKPOINT_KEY = "batchwell_training"
 
 _MAX_KEYS = 100_000  # of a larger training set, the smallest keys stand in as a sample
 _LENGTHS = ("steps", "max_epochs", "max_steps")
+_OBSERVERS = (
+    *(callbacks.Checkpoint, callbacks.ModelSummary, callbacks.ProgressBar, callbacks.Timer),
+    *(callbacks.DeviceStatsMonitor, callbacks.LearningRateMonitor, callbacks.ThroughputMonitor),
+)
 
 
 def record_of(model: LightningModule) -> Record:
@@ -56,6 +60,11 @@ def forget_record(model: LightningModule) -> None:
     vars(model)["_training_record"] = {"stages": [stage], "example_keys": None, "optimizer": None}
 
 
+def steps_of(model: LightningModule) -> int:
+    """The optimizer steps that are on record."""
+    return sum(stage["steps"] for stage in record_of(model)["stages"])
+
+
 def count_trained_on(model: LightningModule, keys: np.ndarray) -> int:
     """How many of these examples the model is known to have been trained on."""
     trained = record_of(model)["example_keys"]
@@ -79,7 +88,8 @@ class TrainingRecorder(Callback):
             is_same = stages and all(stages[-1].get(name) == stage[name] for name in stage if name not in _LENGTHS)
             self._steps_before = stages.pop()["steps"] if is_same else 0
             stages.append(stage)
-            _add_keys(record, getattr(trainer, "datamodule", None))
+            if "data" in stage:
+                _add_keys(record, trainer.datamodule.example_keys("train"))  # type: ignore[attr-defined]
         record["stages"][-1]["steps"] = self._steps_before + trainer.global_step - self._first_step
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -90,17 +100,16 @@ class TrainingRecorder(Callback):
 
 
 def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
-    spec, loader = getattr(trainer.datamodule, "spec", None), trainer.train_dataloader
-    is_known = isinstance(spec, dict) and "split_departures" in spec and hasattr(loader, "pipeline")
-    data = _data_facts(spec["protocol"], loader.state_dict()) if spec and is_known else {}
-    departures = list(spec["split_departures"]["train"]) if spec and is_known else ["The data is not known."]
-    if is_known and data["examples"] < len(loader.dataset):
-        departures.append(f"train_subset keeps {data['examples']:,} of the {len(loader.dataset):,} examples.")
-    if is_known and trainer.num_training_batches < len(loader):
-        departures.append(
-            f"limit_train_batches keeps {trainer.num_training_batches:,} of an epoch's {len(loader):,} batches."
-        )
-    kinds = (type(callback) for callback in trainer.callbacks)
+    datamodule, loader = trainer.datamodule, trainer.train_dataloader
+    data, departures = {}, ["The data is not known."]
+    if hasattr(datamodule, "is_loader_of") and datamodule.is_loader_of("train", loader):
+        data = _data_facts(datamodule.spec["protocol"], loader.state_dict())
+        data["data_digest"] = datamodule.split_digest("train")
+        departures = list(datamodule.spec["split_departures"]["train"])
+        if data["examples"] < len(loader.dataset):
+            departures.append(f"train_subset keeps {data['examples']:,} of the {len(loader.dataset):,} examples.")
+        if (taken := trainer.num_training_batches) < len(loader):
+            departures.append(f"limit_train_batches keeps {taken:,} of an epoch's {len(loader):,} batches.")
     stage = {
         "steps": 0,
         "seed": int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED")) else None,
@@ -110,7 +119,7 @@ def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
         "max_epochs": trainer.max_epochs,
         "max_steps": trainer.max_steps,
         "gradient_clip_val": trainer.gradient_clip_val,
-        "callbacks": sorted(kind.__name__ for kind in kinds if _affects_training(kind)),
+        "callbacks": sorted(type(each).__name__ for each in trainer.callbacks if _affects_training(each)),
         "model_options": _plain_options(model.hparams),
         "departures": departures,
     }
@@ -134,11 +143,8 @@ def _data_facts(protocol: dict[str, Any], loader: dict[str, Any]) -> dict[str, A
     }
 
 
-def _affects_training(callback: type) -> bool:
-    module = callback.__module__
-    return not module.startswith("batchwell.") and not any(
-        word in module for word in ("progress", "summary", "checkpoint")
-    )
+def _affects_training(callback: Callback) -> bool:
+    return not (type(callback).__module__.startswith("batchwell.") or isinstance(callback, _OBSERVERS))
 
 
 def _plain_options(options: Any) -> dict[str, Any]:
@@ -150,8 +156,7 @@ def _plain_options(options: Any) -> dict[str, Any]:
     return plain
 
 
-def _add_keys(record: Record, datamodule: Any) -> None:
-    keys = datamodule.example_keys("train") if hasattr(datamodule, "example_keys") else None
+def _add_keys(record: Record, keys: np.ndarray | None) -> None:
     if keys is not None:
         earlier = [] if record["example_keys"] is None else [record["example_keys"].numpy(force=True).view(np.uint64)]
         joined = np.sort(np.concatenate([keys, *earlier]))

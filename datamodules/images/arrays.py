@@ -105,13 +105,11 @@ class BinarizedArrayDataModule(BaseDataModule):
         protocol = {"dataset": self.name, "binarization": self.binarization, "val_size": self.val_size}
         statistics = {"output_bias": self.train_bias.flatten().tolist()} if "train" in self.datasets else {}
         # A sixth is what the common 50,000 / 10,000 split of MNIST holds out.
-        holds_out_too_many = "train" in self.datasets and 5 * self.val_size > len(self.train_dataset) and not departures
-        too_many = [f"val_size={self.val_size} holds out over a sixth of the training images."] * holds_out_too_many
-        return {
-            "protocol": {**protocol, "departures": departures},
-            "split_departures": {"train": too_many},
-            **statistics,
-        }
+        of_training = []
+        if "train" in self.datasets and 5 * self.val_size > len(self.train_dataset) and not departures:
+            of_training.append(f"val_size={self.val_size} holds out over a sixth of the training images.")
+        protocol["departures"] = departures
+        return {"protocol": protocol, "split_departures": {"train": of_training}, **statistics}
 
     def resume_settings(self) -> dict[str, Any]:
         return {"binarization": self.binarization, "labels": self._images("train").label_digest}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch.utils.data import DataLoader
 
 from batchwell import transforms as T
@@ -151,7 +151,7 @@ class OwnOptimizer(VAE):
 def test_a_subclass_is_vouched_for_only_while_it_leaves_data_and_scoring_alone():
     assert scored(vae(OwnOptimizer), mnist(Extended))["benchmark"] is True
     assert_departs(scored(vae(), mnist(Described)), "Described, which has its own describe")
-    assert_departs(scored(vae(), mnist(Swapped)), "Swapped, which has its own test_dataloader")
+    assert_departs(scored(vae(), mnist(Swapped)), "do not come from", "Swapped, which has its own test_dataloader")
     assert_departs(scored(vae(OwnScore), mnist()), "how OwnScore computes test/nll")
 
 
@@ -180,6 +180,31 @@ def test_a_split_that_is_changed_after_setup_is_not_the_benchmark():
     datamodule.test_dataset.rows = datamodule.test_dataset.rows[:3]
     trainer().test(model, datamodule, verbose=False)
     assert_departs(results(".")["protocol"], "The test dataset was changed")
+
+
+def test_a_trainers_earlier_datamodule_does_not_vouch_for_other_loaders():
+    job, model, datamodule = trainer(), vae(), mnist()
+    job.fit(model, datamodule)
+    datamodule.setup()
+    job.test(model, datamodule.val_dataloader(), verbose=False)
+    assert_departs(results(".")["protocol"], "do not come from the datamodule's test split")
+    job.fit_loop.max_epochs = 3
+    job.fit(model, datamodule.loader("val"), datamodule.loader("val"))
+    job.test(model, datamodule, verbose=False)
+    assert_departs(results(".")["protocol"], "In training: The data is not known")
+
+
+class Meddler(Callback):
+    def on_fit_start(self, trainer, model):
+        model.load_state_dict(model.state_dict())
+
+    def on_test_batch_start(self, trainer, model, batch, *args):
+        batch["image"].zero_()
+
+
+def test_a_callback_that_may_touch_the_batches_or_the_weights_is_a_departure():
+    protocol = scored(vae(), mnist(), callbacks=[ResultsWriter(), Meddler()])
+    assert_departs(protocol, "Meddler.on_test_batch_start", "loaded without a record")
 
 
 def test_the_record_travels_with_load_from_checkpoint():

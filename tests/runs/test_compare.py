@@ -1,15 +1,17 @@
 import json
+import math
 import shutil
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
 from batchwell.cli import main
 from tests.helpers import QUIET
 from tests.release import cases
-from tests.runs.commands import FIT, refusal, results
+from tests.runs.commands import FIT, SMALL, refusal, results
 
 
 def run(folder, *flags, test=()):
@@ -83,7 +85,10 @@ def test_scores_that_mean_something_else_are_set_apart(capsys, fit, test, reason
         ("--trainer.max_epochs=2", "steps"),
         ("--trainer.accumulate_grad_batches=2", "total_batch_size"),
         ("--data.val_size=5", "data.val_size"),
+        ("--model.eval_seed=1", "eval_seed"),
         ("--data.seed=7", None),
+        ("--model.val_samples=2", None),
+        ("--trainer.callbacks=LearningRateMonitor", None),
         ("--checkpoint_every_n_steps=1", None),
         ("--data.cache_dir=elsewhere", None),
     ],
@@ -94,6 +99,33 @@ def test_a_setting_makes_a_row_only_if_it_can_change_the_score(capsys, flag, col
     (table,) = tables(capsys, "a", "b")
     assert [row["count"] for row in table["rows"]] == ([1, 1] if column else [2])
     assert column in table["rows"][0]["settings"] if column else not table["rows"][0]["settings"]
+
+
+def test_the_options_of_callbacks_and_the_contents_of_the_training_data_are_settings(capsys):
+    stopping = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/nll"]
+    for patience in (1, 2):
+        run(f"stopped/{patience}", *stopping, f"--trainer.callbacks.patience={patience}")
+    (table,) = tables(capsys, "stopped")
+    assert [row["settings"]["callbacks"]["EarlyStopping"]["patience"] for row in table["rows"]] == [1, 2]
+
+    np.save("test.npy", np.random.default_rng(9).random((5, 4)))
+    for seed in (0, 1):
+        np.save("train.npy", np.random.default_rng(seed).random((9, 4)))
+        data = ["--data=BinarizedArrayDataModule", "--data.train=train.npy", "--data.test=test.npy"]
+        main(["fit", "--model=VAE", *SMALL, *data, "--trainer.max_epochs=1", f"--trainer.default_root_dir=own/{seed}"])
+        main(["test", f"--config=own/{seed}"])
+    (table,) = tables(capsys, "own")
+    assert [list(row["settings"]) for row in table["rows"]] == [["training data"]] * 2
+
+
+@pytest.mark.parametrize("key", ["departures", "scores", "training", "dataset", "steps_in_scoring", "benchmark"])
+def test_an_edited_results_file_is_read_or_left_out(capsys, key):
+    run("runs/plain")
+    for number, value in enumerate([None, "x", 3, [None], {"a": []}, [{"data": 1}]]):
+        saved = results(shutil.copytree("runs/plain", f"runs/{number}"))
+        saved["protocols"]["test"][key], saved["metrics"]["test/nll"] = value, math.nan
+        Path(f"runs/{number}/results.json").write_text(json.dumps(saved))
+    assert f"{results('runs/plain')['metrics']['test/nll']:.2f}" in printed(capsys, "runs")
 
 
 def test_released_runs_are_read(capsys):

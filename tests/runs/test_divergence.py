@@ -56,6 +56,8 @@ def test_a_run_that_diverges_at_once_overwrites_nothing(capsys):
     main([*FIT, "--trainer.max_epochs=1"])
     before = contents(RUN)
     assert "at step 1." in refusal(capsys, *diverging(1), "--overwrite")
+    flags = ["--overwrite", "--trainer.accumulate_grad_batches=2", "--model.learning_rate=.inf"]
+    assert "after step 1." in refusal(capsys, *FIT, *flags)
     assert contents(RUN) == before
 
 

@@ -76,6 +76,36 @@ def test_a_users_own_config_is_never_replaced(capsys, flags):
     assert not Path("checkpoints").exists()
 
 
+def test_edits_to_a_saved_config_are_kept():
+    main(SHORT)
+    edited = (RUN / "config.yaml").read_text() + "# my notes\n"
+    Path("variant").mkdir()
+    for folder in (RUN, Path("variant")):
+        (folder / "config.yaml").write_text(edited)
+        main(["fit", f"--config={folder}", "--ckpt_path=last", "--trainer.max_epochs=2"])
+    assert (RUN / "config.previous.yaml").read_text() == Path("variant/config.yaml").read_text() == edited
+    assert checkpoint()["global_step"] == checkpoint(run="runs/config")["global_step"] == 4
+
+    (RUN / "config.yaml").write_text(rewritten := yaml.safe_dump(yaml.safe_load(edited)))
+    main(["fit", f"--config={RUN}", "--ckpt_path=last", "--trainer.max_epochs=3"])
+    assert ((RUN / "config.yaml").read_text(), checkpoint()["global_step"]) == (rewritten, 6)
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_the_later_ones(capsys):
+    main(SHORT)
+    early = shutil.copy(RUN / "checkpoints/last.ckpt", RUN / "checkpoints/early.ckpt")
+    main([*FIT, "--trainer.max_epochs=4", "--ckpt_path=last"])
+    best = checkpoint("best")["global_step"]
+    main([*FIT, "--trainer.max_epochs=2", f"--ckpt_path={early}"])
+    assert "kept as last.previous.ckpt and best.previous.ckpt" in capsys.readouterr().err
+    assert [checkpoint(name)["global_step"] for name in ("last", "last.previous", "best.previous")] == [4, 8, best]
+
+
+def test_a_bare_state_dict_is_no_checkpoint(capsys):
+    torch.save(Net().state_dict(), "weights.pt")
+    assert "is no checkpoint of a Trainer" in refusal(capsys, *SHORT, "--ckpt_path=weights.pt")
+
+
 def test_a_folder_in_use_refuses_a_second_fit(capsys):
     with RunFolder(RUN).locked():
         assert "Another fit is running" in refusal(capsys, *SHORT, "--overwrite")
@@ -163,6 +193,29 @@ def test_every_command_reads_what_another_prints(capsys, printer):
     assert results("runs/printed")["protocol"]["test_importance_samples"] == 10
 
 
+class ScoresMeanwhile(Callback):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            main(["test", "--trainer.callbacks=[]"])
+
+
+@pytest.mark.parametrize("val_size", [0, 4])
+def test_a_score_that_is_taken_while_fit_runs_does_not_outlast_it(val_size):
+    main([*FIT, "--trainer.max_epochs=2", f"--data.val_size={val_size}", with_callback(ScoresMeanwhile)])
+    assert "test/nll" not in results()["metrics"]
+    assert [entry["protocol"]["training_steps"] for entry in results()["superseded"]] == [2]
+
+
+def test_fit_keeps_the_scores_of_validate_and_of_a_run_without_checkpoints():
+    main(SHORT)
+    main(["validate"])
+    main([*FIT, "--trainer.max_epochs=3", "--ckpt_path=last"])
+    shutil.rmtree(RUN / "checkpoints")
+    main([*SHORT, "--data.val_size=0"])
+    assert results()["metrics"] == {}
+    assert [entry["protocol"]["training_steps"] for entry in results()["superseded"]] == [2, 6]
+
+
 def test_training_on_supersedes_the_test_score(capsys):
     main(SHORT)
     main(["test"])
@@ -210,12 +263,23 @@ def test_predictions_are_never_replaced_without_a_word(capsys):
         "predictions.trial.jsonl": 4,
     }
     main(["predict", "--model.test_samples=3"])
-    assert "predictions.previous.jsonl" in capsys.readouterr().err
+    main(["predict", "--model.test_samples=4"])
+    assert "predictions.previous-2.jsonl" in capsys.readouterr().err
     assert (RUN / "predictions.previous.jsonl").read_bytes() == whole != (RUN / "predictions.jsonl").read_bytes()
 
 
 @pytest.mark.parametrize(
-    "text", ["[1, 2]", '{"metrics": [1]}', '{"metrics": {"a": "b"}}', '{"protocols": {"val": 1}}', "{", ""]
+    "text",
+    [
+        "[1, 2]",
+        '{"version": "7"}',
+        '{"protocol": "mine"}',
+        '{"metrics": [1]}',
+        '{"metrics": {"a": "b"}}',
+        '{"protocols": {"val": 1}}',
+        "{",
+        "",
+    ],
 )
 def test_a_foreign_results_file_is_refused_before_any_work(capsys, text):
     main(SHORT)

@@ -34,6 +34,8 @@ def test_one_flag_sends_curves_protocol_and_pictures_to_tensorboard():
     main([*JOB, "--tensorboard"])
     main(["test"])
     logged, found = events(RUN), curves(RUN)
+    assert b"training/total_batch_size" in logged.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert "total_batch_size: 20" in (RUN / "tensorboard/hparams.yaml").read_text()
     assert [step for step, _ in found["train/loss"]] == list(range(8))
     assert {name: found[name][-1][1] for name in results()["metrics"]} == pytest.approx(results()["metrics"])
     assert set(logged.Tags()["images"]) == {f"pictures/{name}" for name in ("samples", "reconstructions", "curves")}

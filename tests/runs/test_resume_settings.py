@@ -73,11 +73,13 @@ def test_a_users_own_model_is_treated_alike(tmp_path):
 
 
 def test_a_run_that_stopped_early_stays_ended_until_it_is_given_more_patience(capsys):
-    def fit(patience):
+    def fit(patience, start="last"):
         stopping = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/nll"]
         stopping += ["--trainer.callbacks.min_delta=1000", f"--trainer.callbacks.patience={patience}"]
-        main([*FIT, *stopping, "--trainer.max_epochs=9", "--ckpt_path=last"])
+        main([*FIT, *stopping, "--trainer.max_epochs=9", f"--ckpt_path={start}"])
         return checkpoint()["global_step"]
 
     assert [fit(1), fit(1), fit(1), fit(3), fit(3)] == [4, 4, 4, 8, 8]
     assert capsys.readouterr().err.count("EarlyStopping has ended this run") == 3
+    torch.save(checkpoint("best"), "runs/mnist-iwae/checkpoints/mid.ckpt")
+    assert fit(3, "runs/mnist-iwae/checkpoints/mid.ckpt") == 8  # it was saved just before the end of its epoch

@@ -1,0 +1,79 @@
+"""What was set for a run, as the columns of a comparison."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Options that change no score, or whose effect the protocol or the record of training holds.
+_INCIDENTAL = {
+    *("seed", "seed_everything", "data_dir", "cache_dir", "default_root_dir", "download", "mirrors", "storage_options"),
+    *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
+    *("eval_batch_size", "eval_seed", "val_samples", "test_samples", "scoring", "top_k", "predict", "predict_files"),
+    *("accelerator", "devices", "num_nodes", "strategy", "deterministic", "benchmark", "num_sanity_val_steps"),
+    *("logger", "log_every_n_steps", "profiler", "callbacks"),
+    *("enable_progress_bar", "enable_model_summary", "enable_checkpointing"),
+}
+
+
+def run_settings(protocol: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings by name, without its seeds. The record of training wins over the config, which may be empty."""
+    *earlier, stage = protocol.get("training") or [{}]
+    settings = {"model": protocol.get("model") or _class_name(config.get("model"))}
+    for part in ("model", "data", "trainer"):
+        settings |= _prefixed(part, _options(config.get(part)))
+    latest = _stage_settings(stage)
+    settings |= latest
+    if config:
+        settings.pop("transforms", None)  # the config has them, with all their options
+    callbacks = settings["callbacks"] = _callbacks(stage, config)
+
+    changes = [
+        {name: value for name, value in _stage_settings(each).items() if value != latest.get(name)}
+        for each in ({**each, **{name: stage.get(name) for name in ("max_epochs", "max_steps")}} for each in earlier)
+    ]
+    if any(changes):
+        stretches = zip(earlier, changes, strict=True)
+        settings["earlier training"] = [{"steps": each.get("steps"), **changed} for each, changed in stretches]
+
+    settings |= {"checkpoint": protocol.get("checkpoint", "last.ckpt"), "eval_seed": protocol.get("eval_seed")}
+    # Where validation or the clock picks the step, it is an outcome, and not a setting.
+    if not (settings["checkpoint"] == "best.ckpt" or "EarlyStopping" in callbacks or "trainer.max_time" in settings):
+        settings["steps"] = protocol.get("training_steps")
+    trained_with = stage.get("transforms") or []
+    if added := [step for step in protocol.get("steps_in_scoring", ()) if step not in trained_with]:
+        settings["transforms in scoring"] = added
+    return settings
+
+
+def _stage_settings(stage: Mapping[str, Any]) -> dict[str, Any]:
+    of_trainer = {name: stage.get(name) for name in ("precision", "max_epochs", "max_steps", "gradient_clip_val")}
+    of_data = {name: stage.get("data", {}).get(name) for name in ("dataset", "train_subset")}
+    own = {name: stage.get(name) for name in ("total_batch_size", "total_max_frames", "transforms", "callbacks")}
+    if stage.get("data_digest"):
+        own["training data"] = f"{stage.get('examples')} examples, {str(stage['data_digest'])[:8]}"
+    return {
+        **_prefixed("model", stage.get("model_options", {})),
+        **_prefixed("data", of_data),
+        **_prefixed("trainer", of_trainer),
+        **{name: value for name, value in own.items() if value},
+    }
+
+
+def _callbacks(stage: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that affect training, each with the options that the config gave it."""
+    given = _options(config.get("trainer")).get("callbacks") or []
+    options = {_class_name(each): _options(each) for each in (given if isinstance(given, list) else [given])}
+    return {str(name): options.get(str(name), {}) for name in stage.get("callbacks", options)}
+
+
+def _options(section: Any) -> dict[str, Any]:
+    options = section.get("init_args") if isinstance(section, dict) and "class_path" in section else section
+    return options if isinstance(options, dict) else {}
+
+
+def _prefixed(part: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{part}.{name}": value for name, value in options.items() if name not in _INCIDENTAL and value is not None}
+
+
+def _class_name(section: Any) -> Any:
+    path = section.get("class_path") if isinstance(section, dict) else section
+    return path and str(path).rpartition(".")[2]
