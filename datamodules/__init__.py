@@ -6,6 +6,7 @@ from batchwell.datamodules import images, speech
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.images import (
     BinarizedArrayDataModule,
+    BinarizedFashionMNISTDataModule,
     BinarizedMNISTDataModule,
     BinarizedOmniglotDataModule,
     MNISTSampleDataModule,
@@ -30,6 +31,7 @@ __all__ = [
     "BatchDataset",
     "Batching",
     "BinarizedArrayDataModule",
+    "BinarizedFashionMNISTDataModule",
     "BinarizedMNISTDataModule",
     "BinarizedOmniglotDataModule",
     "CacheEntry",

@@ -3,6 +3,7 @@
 from batchwell.models import layers, metrics
 from batchwell.models.base import ReferenceModel
 from batchwell.models.frame_classifier import FrameClassifier
+from batchwell.models.latent import LatentModel
 from batchwell.models.sequence_classifier import SequenceClassifier
 from batchwell.models.speech_ctc import SpeechCTC
 from batchwell.models.vae import VAE
@@ -11,6 +12,7 @@ from batchwell.models.video_classifier import VideoClassifier
 __all__ = [
     "VAE",
     "FrameClassifier",
+    "LatentModel",
     "ReferenceModel",
     "SequenceClassifier",
     "SpeechCTC",

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -13,20 +12,16 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
-from batchwell.models.base import ReferenceModel, Spec
-from batchwell.models.metrics.latent import ActiveUnits, MeanNLL
-from batchwell.models.vae_network import CACHED_ROWS, Objective, VAENetwork, log_mean_exp
+from batchwell.models.base import Spec
+from batchwell.models.latent import LatentModel
+from batchwell.models.metrics.latent import ActiveUnits
+from batchwell.models.vae_network import Objective, VAENetwork
 
 STAGE_ENDS = list(accumulate(3**stage for stage in range(8)))
 
-_ACCELERATOR_ROWS = 50_000  # samples at once: enough to fill a GPU
-_SAMPLES_A_DRAW = 5000
 
-
-class VAE(ReferenceModel):
+class VAE(LatentModel):
     """A variational autoencoder of binary images, with the paper's architecture, initialisation and schedule.
-
-    It reads `image` and `index`, and reports `val/nll` and `test/nll` in nats per image, and `test/active_units`.
 
     Args:
         num_layers: Stochastic layers.
@@ -47,10 +42,7 @@ class VAE(ReferenceModel):
         spec: A datamodule's `spec`, to build the layers at once.
     """
 
-    monitor = ("val/nll", "min")
-    scored_fields = ("image",)
-    scoring_options = ("val_samples", "test_samples", "eval_seed")
-    scoring_members = ("log_likelihood", "_estimate", "_flat")
+    samples_per_call = 5000  # its network keeps to the cache by itself
 
     def __init__(
         self,
@@ -70,7 +62,7 @@ class VAE(ReferenceModel):
         eval_seed: int = 0,
         spec: Spec | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(k=k, val_samples=val_samples, test_samples=test_samples, eval_seed=eval_seed)
         self.save_hyperparameters(ignore="spec")
         one_of("num_layers", num_layers, (1, 2))
         one_of("objective", objective, get_args(Objective))
@@ -82,20 +74,10 @@ class VAE(ReferenceModel):
                 raise ValueError(
                     f"{name} needs one positive size for each of num_layers={num_layers}, but got {sizes}."
                 )
-        for name in ("k", "schedule_epochs", "val_samples", "test_samples"):
-            whole_number(name, self.hparams[name])
-        self.objective, self.k, self.eval_seed = objective, k, eval_seed
-        self.val_samples, self.test_samples = val_samples, test_samples
-        self.val_nll, self.test_nll = MeanNLL(), MeanNLL()
-        self.active_units = ActiveUnits(sum(self.latent_sizes))
+        whole_number("schedule_epochs", schedule_epochs)
+        self.objective = objective
         self.active_units_by_layer = nn.ModuleList(map(ActiveUnits, self.latent_sizes if num_layers > 1 else []))
         self.use_spec(spec)
-
-    def needs(self, spec: Spec) -> dict[str, Any]:
-        shape = self.field(spec, "image")["shape"]
-        if None in shape:
-            raise ValueError(f"VAE needs images of one size, but the data's have the shape {shape}.")
-        return {"image shape": shape}
 
     def build(self, spec: Spec) -> None:
         self.image_shape = spec["fields"]["image"]["shape"]
@@ -109,75 +91,34 @@ class VAE(ReferenceModel):
 
     @property
     def protocol(self) -> dict[str, Any]:
-        return {
-            **{name: self.hparams[name] for name in ("num_layers", "objective", "k", "eval_seed")},
-            "unit": "nats per image",
-            "val_importance_samples": self.val_samples,
-            "test_importance_samples": self.test_samples,
-        }
+        return {"num_layers": self.hparams["num_layers"], **super().protocol}
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Each image's training bound on its log-likelihood, `[B]`, with noise from torch's global generator."""
-        flat = self._flat(images)
-        noise = torch.randn(len(flat), self.k, sum(self.latent_sizes), device=flat.device)
-        return self.network.bound(flat, noise, self.objective)
-
-    @torch.no_grad()
-    def log_likelihood(self, images: Tensor, index: Tensor | None = None, num_samples: int | None = None) -> Tensor:
-        """The bound L_k of each binary image, `[B]`, in bounded memory; k is `test_samples` by default.
-
-        An image's samples depend only on `eval_seed` and its `index`, which is by default its row.
-        """
-        flat, num_samples = self._flat(_binary(images)), num_samples or self.test_samples
-        keys = range(len(flat)) if index is None else index.tolist()
-        generators = [self._generator(key) for key in keys]
-        rows = CACHED_ROWS if flat.device.type == "cpu" else _ACCELERATOR_ROWS
-        step = max(rows // num_samples, 1)
-        with torch.autocast(flat.device.type, enabled=False):  # a score must not depend on the training precision
-            groups = range(0, len(flat), step)
-            return torch.cat(
-                [self._estimate(flat[i : i + step], generators[i : i + step], num_samples) for i in groups]
-            )
+    def log_weights(self, image: Tensor, k: int) -> Tensor:
+        flat = self._flat(image)
+        noise = self.draw_noise(k, flat.shape[0], sum(self.latent_sizes)).transpose(0, 1)
+        is_dreg = self.objective == "dreg" and torch.is_grad_enabled()
+        return self.network.log_weights(flat, noise, doubly_reparameterized=is_dreg).T
 
     def encode(self, images: Tensor) -> Tensor:
         """The posterior means of all layers side by side, the lowest first, `[B, sum(latent_sizes)]`."""
-        return torch.cat(self.network.posterior_means(self._flat(images)), dim=-1)
+        flat = self._flat(images)
+        return torch.cat(self.network.posterior_means(flat), dim=-1)
 
-    def reconstruct(self, images: Tensor) -> Tensor:
-        """Each pixel's probability of being on, decoded from the lowest layer's posterior mean."""
-        latent = self.encode(images)[:, : self.latent_sizes[0]]
-        return torch.sigmoid(self.network.decoder(latent)).reshape(images.shape)
-
-    @torch.no_grad()
-    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
-        """The pixel probabilities of `count` new images. `generator` is a CPU generator."""
+    def decode(self, latent: Tensor) -> Tensor:
+        """Each pixel's probability of being on, given the lowest layer, which comes first in `latent`."""
         self.require_spec()
-        noise = torch.randn(count, sum(self.latent_sizes), generator=generator).to(self.device)
-        return self.network.generate(noise).reshape(count, *self.image_shape)
+        return self.network.decode(latent).reshape(-1, *self.image_shape)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images = batch["image"] if batch_idx else _binary(batch["image"])  # checking waits for the device
-        loss = -self.forward(images).mean()
-        self.log_training_loss(loss, len(images))
-        return loss
-
-    def validation_step(self, batch: Batch) -> None:
-        self.val_nll.update(self.log_likelihood(batch["image"], batch["index"], self.val_samples))
-        self.log("val/nll", self.val_nll, prog_bar=True, batch_size=len(batch["index"]))
+    def sample_prior(self, noise: Tensor) -> Tensor:
+        return self.network.sample_prior(noise)
 
     def test_step(self, batch: Batch) -> None:
-        self.test_nll.update(self.log_likelihood(batch["image"], batch["index"]))
-        means = self.encode(batch["image"])
-        self.active_units.update(means)
-        metrics: dict[str, Any] = {"test/nll": self.test_nll, "test/active_units": self.active_units}
-        for number, metric in enumerate(self.active_units_by_layer):
+        super().test_step(batch)
+        layers = self.encode(batch["image"]).split(self.latent_sizes, dim=1)
+        for number, (metric, means) in enumerate(zip(self.active_units_by_layer, layers, strict=False), start=1):
             assert isinstance(metric, ActiveUnits)
-            metric.update(means.split(self.latent_sizes, dim=1)[number])
-            metrics[f"test/active_units_{number + 1}"] = metric
-        self.log_dict(metrics, batch_size=len(means))
-
-    def predict_step(self, batch: Batch) -> dict[str, Tensor]:
-        return {"nll": -self.log_likelihood(batch["image"], batch["index"]), "latent": self.encode(batch["image"])}
+            metric.update(means)
+            self.log(f"test/active_units_{number}", metric, batch_size=len(means))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
@@ -198,30 +139,8 @@ class VAE(ReferenceModel):
             )
         return images.flatten(1).to(self.network.decoder.heads.bias.dtype)
 
-    def _generator(self, index: int) -> torch.Generator:
-        seed = np.random.SeedSequence([self.eval_seed, index]).generate_state(1)
-        return torch.Generator().manual_seed(int(seed[0]))
-
-    def _estimate(self, images: Tensor, generators: list[torch.Generator], num_samples: int) -> Tensor:
-        # Drawn on the CPU and in blocks of a fixed size, the samples are the same on every device.
-        log_weights = []
-        for start in range(0, num_samples, _SAMPLES_A_DRAW):
-            shape = (min(_SAMPLES_A_DRAW, num_samples - start), sum(self.latent_sizes))
-            noise = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
-            log_weights.append(self.network.log_weights(images, noise.to(images.device)))
-        return log_mean_exp(torch.cat(log_weights, dim=1))
-
 
 def _share_of_rate(schedule: str, epoch: int, num_epochs: int) -> float:
     if schedule == "cosine":
         return (1 + math.cos(math.pi * min(epoch / num_epochs, 1))) / 2
     return float(10 ** (-bisect_right(STAGE_ENDS[:-1], epoch * STAGE_ENDS[-1] / num_epochs) / 7))
-
-
-def _binary(images: Tensor) -> Tensor:
-    if not ((images == 0) | (images == 1)).all():
-        raise ValueError(
-            "The VAE's Bernoulli likelihood needs pixels of 0 and 1, but the images hold other values. "
-            "Use the binarization 'dynamic' or 'threshold'."
-        )
-    return images

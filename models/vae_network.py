@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-Objective = Literal["elbo", "iwae", "dreg"]
+from batchwell.models.latent import CACHED_ROWS, log_mean_exp
 
-CACHED_ROWS = 500  # so many samples' pixels stay in a CPU's cache
+Objective = Literal["elbo", "iwae", "dreg"]
 
 
 class VAENetwork(nn.Module):
@@ -73,17 +73,28 @@ class VAENetwork(nn.Module):
             means.append(encoder(means[-1]).chunk(2, dim=-1)[0])
         return means[1:]
 
-    def generate(self, noise: Tensor) -> Tensor:
-        """The pixels' probabilities for a draw from the prior. `noise` is `[N, sum(latent_sizes)]`."""
-        *lower, latent = noise.split(self.latent_sizes, dim=-1)
+    def sample_prior(self, noise: Tensor) -> Tensor:
+        """A draw of all layers from the prior, side by side. `noise` is `[N, sum(latent_sizes)]`."""
+        *lower, top = noise.split(self.latent_sizes, dim=-1)
+        latents = [top]
         for prior, epsilon in zip(reversed(self.priors), reversed(lower), strict=True):
-            mean, log_std = prior(latent).chunk(2, dim=-1)
-            latent = mean + log_std.exp() * epsilon
-        return torch.sigmoid(self.decoder(latent))
+            mean, log_std = prior(latents[0]).chunk(2, dim=-1)
+            latents.insert(0, mean + log_std.exp() * epsilon)
+        return torch.cat(latents, dim=-1)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """The pixels' probabilities, given the lowest layer, which comes first in `latent`."""
+        return torch.sigmoid(self.decoder(latent[:, : self.latent_sizes[0]]))
+
+    def generate(self, noise: Tensor) -> Tensor:
+        """The pixels' probabilities for a draw from the prior."""
+        return self.decode(self.sample_prior(noise))
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         signs = (2 * images - 1).unsqueeze(1)
-        if torch.is_grad_enabled() or not latent.is_cpu:
+        if (
+            torch.is_grad_enabled() or not latent.is_cpu or torch.compiler.is_compiling()
+        ):  # a graph can't branch on data
             return self._log_sigmoids(signs, latent)
         parts = latent.split(max(CACHED_ROWS // len(images), 1), dim=1)
         quick = torch.cat([self._log_sigmoids_by_products(signs, part) for part in parts], dim=1)
@@ -126,11 +137,6 @@ class _Perceptron(nn.Module):
 
     def hidden(self, inputs: Tensor) -> Tensor:
         return _tanh(self.second(_tanh(self.first(inputs.to(self.first.weight.dtype)))))
-
-
-def log_mean_exp(log_weights: Tensor) -> Tensor:
-    """The logarithm of the mean weight over the last axis."""
-    return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
 
 
 def _tanh(values: Tensor) -> Tensor:

@@ -67,4 +67,4 @@ class PictureWriter(Callback):
 
 
 def _can_draw(model: LightningModule) -> bool:
-    return hasattr(model, "sample") and hasattr(model, "reconstruct")
+    return getattr(model, "can_draw", hasattr(model, "sample") and hasattr(model, "reconstruct"))

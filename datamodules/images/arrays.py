@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.images.dataset import Columns, ImageDataset
+from batchwell.datamodules.images.own_files import Source, read_own_images
+from batchwell.datamodules.images.published import PublishedFiles
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.pictures import image_grid
@@ -21,7 +22,7 @@ from batchwell.transforms.images import Binarization, Binarize
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Part = Literal["train", "test"]
+Part = Literal["train", "val", "test"]
 
 
 class BinarizedArrayDataModule(BaseDataModule):
@@ -30,11 +31,17 @@ class BinarizedArrayDataModule(BaseDataModule):
     Training noise is fresh in each epoch. Validation and test noise is drawn once, and is the same
     for every seed. `transforms` see grey float32 images in [0, 1]; `device_transforms` see binary ones.
 
-    A batch has `image`, float32 zeros and ones. Images `[N, H, W]` become `[B, 1, H, W]`; other shapes stay.
+    A batch has `image`, float32 zeros and ones, and `label`, int64 `[B]`, if there are labels. Images
+    `[N, H, W]` become `[B, 1, H, W]`; other shapes stay.
 
     Args:
-        train: The training images: an array or a `.npy` file, of integers up to 255 or of values in [0, 1].
+        train: The training images, as integers up to 255 or values in [0, 1]: an array, a `.npy` file, or a `.npz`
+            file, which may also hold labels and other splits, as `x_train`, `y_train` and `x_test` do.
         test: The test images, likewise.
+        val: The validation images, likewise, in place of `val_size`.
+        train_labels: One class number per training image, likewise.
+        val_labels: Those of `val`.
+        test_labels: Those of `test`.
         val_size: How many of the last training images are held out for validation; 0 holds out none.
         shuffle_seed: If given, NumPy's legacy generator permutes the training images before that split.
         binarization: `dynamic` is the benchmarks' protocol. Scores under the others are not comparable with it.
@@ -43,19 +50,29 @@ class BinarizedArrayDataModule(BaseDataModule):
     default_batch_size = 20
     name = "own images"
     scored_fields = ("image",)
+    _files: PublishedFiles | None = None  # a benchmark's
 
     def __init__(
         self,
-        train: str | Path | np.ndarray | Tensor | None = None,
-        test: str | Path | np.ndarray | Tensor | None = None,
+        train: Source | None = None,
+        test: Source | None = None,
         *,
+        val: Source | None = None,
+        train_labels: Source | None = None,
+        val_labels: Source | None = None,
+        test_labels: Source | None = None,
         val_size: int = 0,
         shuffle_seed: int | None = None,
         binarization: Binarization = "dynamic",
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
-        self._sources = {"train": train, "test": test}
+        self._sources = {"train": (train, train_labels), "val": (val, val_labels), "test": (test, test_labels)}
+        for part, (images, labels) in self._sources.items():
+            if images is None and labels is not None:
+                raise ValueError(f"{part}_labels is given without the images, {part}.")
+        if val is not None and val_size:
+            raise ValueError(f"Give either val or val_size, which is {val_size}, but not both.")
         self.compares_test_in_fit = test is not None
         self.val_size = whole_number("val_size", val_size, 0)
         self.shuffle_seed = None if shuffle_seed is None else whole_number("shuffle_seed", shuffle_seed, 0)
@@ -63,25 +80,23 @@ class BinarizedArrayDataModule(BaseDataModule):
         self._binarize = Binarize(binarization)
 
     def columns(self, part: Part) -> Columns | None:
-        """The arrays of the training or the test images, before any split."""
-        source = self._sources[part]
-        return None if source is None else {"image": _grey_images(source, part)}
+        """The arrays of the training or the test images before any split, or those of `val`."""
+        images, labels = self._sources[part]
+        return None if images is None else read_own_images(part, images, labels)
 
     def departures(self) -> list[str]:
         """How the open splits differ from the benchmark's own data."""
-        return ["These images are not a published benchmark."]
+        return self._files.departures() if self._files else ["These images are not a published benchmark."]
 
     def load_split(self, split: Split) -> ImageDataset | None:
-        if split == "val" and self.val_size == 0:
+        part = "val" if split == "val" and self._sources["val"][0] is not None else published_part(split)
+        if (part == "train" and split == "val" and self.val_size == 0) or (columns := self.columns(part)) is None:
             return None
-        columns = self.columns(published_part(split))
-        if columns is None:
-            return None
-        source = self._sources[published_part(split)]
-        dataset = ImageDataset(columns, origin=f"{self.name} {published_part(split)}" if source is None else "")
-        if isinstance(source, str | Path):
-            dataset.watched_files = [Path(source).expanduser()]
-        if published_part(split) == "test":
+        sources = self._sources[part]
+        dataset = ImageDataset(columns, origin=f"{self.name} {part}" if sources[0] is None else "")
+        if files := [Path(source).expanduser() for source in sources if isinstance(source, str | Path)]:
+            dataset.watched_files = files
+        if part != "train":
             return dataset
         if self.val_size >= len(dataset):
             raise ValueError(
@@ -102,7 +117,11 @@ class BinarizedArrayDataModule(BaseDataModule):
         departures = self.departures()
         if self.binarization != "dynamic":
             departures.append(f"The binarization is {self.binarization!r}, which is another protocol.")
-        protocol = {"dataset": self.name, "binarization": self.binarization, "val_size": self.val_size}
+        protocol = {
+            "dataset": self._files.name_of(self.name) if self._files else self.name,
+            "binarization": self.binarization,
+            "val_size": self.val_size,
+        }
         statistics = {"output_bias": self.train_bias.flatten().tolist()} if "train" in self.datasets else {}
         # A sixth is what the common 50,000 / 10,000 split of MNIST holds out.
         of_training = []
@@ -144,24 +163,3 @@ class BinarizedArrayDataModule(BaseDataModule):
 def published_part(split: Split) -> Part:
     """Which of a dataset's two published parts a split is taken from."""
     return "train" if split in ("train", "val") else "test"
-
-
-def _grey_images(source: str | Path | NDArray[Any] | Tensor, part: Part) -> NDArray[Any]:
-    """The images as bool, uint8 or float32."""
-    name = str(source) if isinstance(source, str | Path) else f"The {part} array"
-    if isinstance(source, str | Path):
-        try:
-            source = np.lib.format.open_memmap(Path(source).expanduser(), mode="r")
-        except ValueError as error:
-            raise ValueError(f"{name} is no whole .npy file of numbers ({error}). Write it with numpy.save.") from error
-    images = np.ascontiguousarray(source)
-    if images.ndim < 2 or not images.size or images.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers, one image per row, but is {images.dtype} of shape {images.shape}.")
-    low, high, is_float = images.min(), images.max(), images.dtype.kind == "f"
-    if not (low >= 0 and high <= (1 if is_float else 255)):
-        raise ValueError(
-            f"{name} runs from {low} to {high}, but grey values are floats in [0, 1] or integers up to 255. "
-            "Scale it, or cast it to uint8."
-        )
-    # Integers that are all 0 or 1 are binary images, not nearly black ones.
-    return images.astype(np.float32 if is_float else np.uint8 if high > 1 else np.bool_, copy=False)

@@ -1,5 +1,6 @@
 """MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0), binarized afresh in every epoch."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -28,21 +29,24 @@ def _parse(path: Path, field: str) -> tuple[dict[str, NDArray[Any]], str]:
     return {field: values if field == "image" else values.astype(np.int64)}, digest
 
 
-def _file(name: str, sha256: str) -> PublishedFile:
-    parse = partial(_parse, field="image" if "images" in name else "label")
-    return PublishedFile(name, sha256, parse, [Mirror(f"{host}/{name}") for host in _HOSTS])
+def idx_files(hosts: Sequence[str], **sha256: str) -> dict[str, tuple[PublishedFile, ...]]:
+    """The four files of a dataset in MNIST's layout, by part, given the digests of their unpacked contents."""
+
+    def file(part: str, kind: str) -> PublishedFile:
+        name = f"{part.replace('test', 't10k')}-{kind}s-idx{3 if kind == 'image' else 1}-ubyte.gz"
+        mirrors = [Mirror(f"{host}/{name}") for host in hosts]
+        return PublishedFile(name, sha256[f"{part}_{kind}s"], partial(_parse, field=kind), mirrors)
+
+    return {part: (file(part, "image"), file(part, "label")) for part in ("train", "test")}
 
 
-FILES = {
-    "train": (
-        _file("train-images-idx3-ubyte.gz", "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"),
-        _file("train-labels-idx1-ubyte.gz", "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"),
-    ),
-    "test": (
-        _file("t10k-images-idx3-ubyte.gz", "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"),
-        _file("t10k-labels-idx1-ubyte.gz", "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"),
-    ),
-}
+FILES = idx_files(
+    _HOSTS,
+    train_images="ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+    train_labels="65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+    test_images="0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+    test_labels="ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+)
 
 
 class BinarizedMNISTDataModule(BinarizedArrayDataModule):
@@ -51,7 +55,7 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
     A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1, and `label`, int64 `[B]`.
 
     Args:
-        data_dir: Holds the idx files, directly or in `MNIST` or `MNIST/raw`; by default `BATCHWELL_DATA`.
+        data_dir: Holds the idx files, directly or in a folder such as `MNIST/raw`; by default `BATCHWELL_DATA`.
         val_size: How many of the last training images are held out for validation; 0 holds out none.
         binarization: `dynamic` is the benchmark's protocol. Scores under the others are not comparable with it.
         download: Whether to fetch files that are not there.
@@ -59,6 +63,9 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
     """
 
     name = "MNIST"
+    _files: PublishedFiles
+    _parts = FILES
+    _folders = ("MNIST", "MNIST/raw", "raw")
 
     def __init__(
         self,
@@ -72,14 +79,11 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
     ) -> None:
         super().__init__(val_size=val_size, binarization=binarization, **only_loader_options(self, loader))
         self.data_dir = data_folder(data_dir)
-        files, folders = [*FILES["train"], *FILES["test"]], ["MNIST", "MNIST/raw", "raw"]
-        self._files = PublishedFiles(files, self.data_dir, folders, self.cache_dir, download, mirrors)
+        files = [*self._parts["train"], *self._parts["test"]]
+        self._files = PublishedFiles(files, self.data_dir, self._folders, self.cache_dir, download, mirrors)
 
     def prepare_split(self, split: Split) -> None:
-        self._files.prepare(*FILES[published_part(split)])
+        self._files.prepare(*self._parts[published_part(split)])
 
     def columns(self, part: Part) -> Columns:
-        return self._files.open(*FILES[part])
-
-    def departures(self) -> list[str]:
-        return self._files.departures()
+        return self._files.open(*self._parts[part])

@@ -42,6 +42,7 @@ class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
     """
 
     name = "Omniglot"
+    _files: PublishedFiles
 
     def __init__(
         self,

@@ -76,6 +76,10 @@ class PublishedFiles:
         altered = [file.name for file in self.files if not self._is_genuine.get(file.name, True)]
         return [f"{name} is not the published file." for name in altered]
 
+    def name_of(self, benchmark: str) -> str:
+        """What to call the opened files, which have the benchmark's name only if they are its own."""
+        return benchmark if all(self._is_genuine.values()) else "unverified images"
+
     def _find(self, file: PublishedFile) -> Path | None:
         plain = file.name.removesuffix(".gz")
         # Some unpackers restore the dotted name that MNIST's gzip headers hold.

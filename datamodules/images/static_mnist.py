@@ -49,6 +49,7 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
     """
 
     name = "fixed MNIST"
+    _files: PublishedFiles
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
         return {}
 
     def describe(self) -> dict[str, Any]:
-        protocol = {"dataset": self.name, "binarization": "fixed", "departures": self._files.departures()}
+        protocol = {"dataset": self._files.name_of(self.name), "binarization": "fixed", "departures": self.departures()}
         return {**super().describe(), "protocol": protocol}
 
 

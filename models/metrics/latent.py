@@ -6,6 +6,8 @@ at any batch size and rank count; and it needs no float64, which some devices la
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from batchwell.models.metrics.counting import CountingMetric
 
@@ -34,6 +36,26 @@ class MeanNLL(CountingMetric):
     def compute(self) -> Tensor:
         mean = torch.nan if self.num_infinite or not self.count else self.total.item() / _SCALE / self.count.item()
         return torch.tensor(mean, device=self.device)
+
+
+class StandardError(Metric):
+    """The standard error of the mean of one value per example."""
+
+    is_differentiable = False
+    full_state_update = False
+    scores: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("scores", [], dist_reduce_fx="cat")  # their squares could overflow the fixed point
+
+    def update(self, scores: Tensor) -> None:
+        self.scores.append(scores.float())
+
+    def compute(self) -> Tensor:
+        scores = dim_zero_cat(self.scores).cpu().double().sort().values
+        error = (scores.var() / len(scores)).sqrt() if len(scores) > 1 else torch.zeros(())
+        return error.float().to(self.device)
 
 
 class ActiveUnits(CountingMetric):
