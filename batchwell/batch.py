@@ -85,16 +85,16 @@ class Ragged(NamedTuple):
 
         A mask ``[B, S, T]`` gives two levels. It cannot tell trailing empty sub-sequences from padding, and drops them.
         """
-        mask = torch.as_tensor(lengths)
+        mask, checks = torch.as_tensor(lengths), not torch.compiler.is_exporting()  # a graph cannot branch on its data
         if mask.dtype != torch.bool:
-            if mask.shape != padded.shape[:1] or (mask < 0).any() or (mask > padded.shape[1]).any():
+            if mask.shape != padded.shape[:1] or (checks and ((mask < 0).any() or (mask > padded.shape[1]).any())):
                 raise ValueError(f"Expected {len(padded)} lengths from 0 to {padded.shape[1]}, got {mask}.")
             mask = length_mask(mask, padded.shape[1])
         counts = [mask.sum(-1)]
         if mask.ndim == 3:
             present = counts[0].flip(1).cumsum(1).flip(1) > 0
             counts = [present.sum(1), counts[0][present]]
-        return cls.from_lengths(padded[mask], *counts)
+        return cls.from_lengths(padded[mask], *counts) if checks else cls(padded[mask], tuple(map(offsets_of, counts)))
 
     @classmethod
     def from_packed(cls, packed: PackedSequence, like: Ragged | None = None) -> Ragged:

@@ -16,6 +16,12 @@ def without_padding(batch: Batch, name: str, like: str | None = None) -> Any:
     return Ragged.from_padded(field, extent) if isinstance(field, Tensor) and extent is not None else field
 
 
+def padded_size(batch: Batch, name: str) -> int | None:
+    """The steps of a padded field's innermost sequences. It bounds their lengths without a look at the data."""
+    field, mask = batch[name], batch.get(f"{name}_mask")
+    return (field.shape[1] if mask is None else mask.shape[-1]) if isinstance(field, Tensor) else None
+
+
 class Frames:
     """The frames of one field as rows, padding included.
 
@@ -33,7 +39,7 @@ class Frames:
             self.values, self.lengths, self._offsets = self._field.values, self._field.lengths, self._field.offsets[0]
         elif isinstance(self._field, Tensor) and self._field.ndim >= 2:
             self.values, self.lengths = self._field.flatten(0, 1), self._padded_lengths()
-            self._offsets = torch.arange(len(self._field) + 1, device=self._field.device) * self._field.shape[1]
+            self._offsets = torch.arange(self._field.shape[0] + 1, device=self._field.device) * self._field.shape[1]
         else:
             raise TypeError(f"Expected {name!r} to be a Ragged of one level or a tensor [B, T, ...].")
 
@@ -59,7 +65,7 @@ class Frames:
 
     def longest(self) -> int:
         """The number of steps of the field when padded."""
-        return self._field.longest()[0] if isinstance(self._field, Ragged) else int(self._field.shape[1])
+        return self._field.longest()[0] if isinstance(self._field, Ragged) else self._field.shape[1]
 
     def mask(self) -> Tensor:
         """Which steps of the padded field are real, `[B, T]`."""

@@ -53,7 +53,8 @@ def offsets_at(offsets: Offsets, level: int) -> Tensor:
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """A boolean ``[..., size]`` that is true on the first ``lengths`` places."""
-    if lengths.is_cpu:  # torch would wake its threads for a large mask, and they then spin on the readers' cores
+    # torch would wake its threads for a large mask, and they then spin on the readers' cores.
+    if lengths.is_cpu and not torch.compiler.is_exporting():
         return torch.from_numpy(np.arange(size) < lengths.numpy()[..., None])
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
 
@@ -119,7 +120,9 @@ def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Of
 
 def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     """Lays the sequences out as ``[B, size, ...]``, cutting those that are longer."""
-    shape = (len(offsets) - 1, size, *values.shape[1:])
+    shape = (offsets.shape[0] - 1, size, *values.shape[1:])
+    if torch.compiler.is_exporting():  # which knows the number of rows only as a symbol
+        return values.new_full(shape, fill).index_put(locate_rows(offsets, values.shape[0]), values)
     if values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES:
         padded = recycled_empty(shape, values.dtype)
         _pad_arrays(values.numpy(), offsets.numpy(), padded.numpy(), fill)

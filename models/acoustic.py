@@ -11,7 +11,7 @@ from torchmetrics import MeanMetric
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged, num_examples
-from batchwell.frames import without_padding
+from batchwell.frames import padded_size, without_padding
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
@@ -101,7 +101,7 @@ class AcousticModel(ReferenceModel):
     def forward(self, batch: Batch) -> Ragged:
         """The logits of each real frame, `[N, classes]`."""
         self.require_spec()
-        encoded: Ragged = self.encoder(without_padding(batch, "features"))
+        encoded: Ragged = self.encoder(without_padding(batch, "features"), padded_size(batch, "features"))
         return encoded.map(self.output)
 
     def loss(self, batch: Batch) -> Tensor:

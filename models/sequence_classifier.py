@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
-from batchwell.frames import without_padding
+from batchwell.frames import padded_size, without_padding
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.convolution import SequenceConv
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
@@ -105,9 +105,10 @@ class SequenceClassifier(ReferenceModel):
         """The logits of each class, `[B, classes]`."""
         self.require_spec()
         embedded = self._embed(batch).map(self.dropout)
-        encoded = [encoder(embedded) for encoder in self.encoders]
         if self.hparams["encoder"] == "conv":
-            encoded = [sequences.map(torch.tanh) for sequences in encoded]
+            encoded = [convolution(embedded).map(torch.tanh) for convolution in self.encoders]
+        else:
+            encoded = [lstm(embedded, padded_size(batch, self.input_slot)) for lstm in self.encoders]
         logits: Tensor = self.output(*(self.dropout(self.pool(sequences)) for sequences in encoded))
         return logits
 

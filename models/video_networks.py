@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from batchwell.batch import Batch, Ragged
-from batchwell.frames import Frames
+from batchwell.frames import Frames, padded_size
 from batchwell.models.layers.pooling import sequence_pool
 from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
 
@@ -25,10 +25,13 @@ class FrameNetwork(nn.Module):
         self.classifier = classifier
 
     def forward(self, batch: Batch) -> Tensor:
-        pooled = [
-            pool(frames.ragged()) if isinstance(pool, AttentionLSTM) else pool(frames.padded(None), frames.mask())
-            for pool, frames in zip(self.pools, (Frames(batch, name) for name in MODALITIES), strict=True)
-        ]
+        pooled = []
+        for pool, name in zip(self.pools, MODALITIES, strict=True):
+            frames = Frames(batch, name)
+            if isinstance(pool, AttentionLSTM):
+                pooled.append(pool(frames.ragged(), padded_size(batch, name)))
+            else:
+                pooled.append(pool(frames.padded(None), frames.mask()))
         logits: Tensor = self.classifier(self.hidden(torch.cat(pooled, dim=1)))
         return logits
 
@@ -57,8 +60,8 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """The mixture's log odds, which stay finite where its probability would round to 0 or 1."""
-        gates = self.gates(features).view(len(features), -1, self.num_classes)
-        experts = self.experts(features).view(len(features), -1, self.num_classes)
+        gates = self.gates(features).view(features.shape[0], -1, self.num_classes)
+        experts = self.experts(features).view(features.shape[0], -1, self.num_classes)
         # The softmax's denominator cancels in the odds.
         yes = gates[:, :-1] + functional.logsigmoid(experts)
         no = torch.cat([yes - experts, gates[:, -1:]], dim=1)

@@ -71,3 +71,14 @@ def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_p
     (tmp_path / "train.txt").unlink()  # the statistics now come from the checkpoint alone
     main(["test"])
     assert json.loads(Path("runs/default/results.json").read_text())["metrics"]["test/accuracy"] >= 0.9
+
+
+def test_new_prior_gets_scores_pictures_and_a_best_checkpoint():
+    model = ["--model=examples.new_prior.MixtureVAE", "--model.latent_size=8", "--model.k=1", "--model.val_samples=5"]
+    main(["fit", *model, "--data=MNISTSampleDataModule", "--trainer.max_epochs=2", *QUIET])
+    main(["test", "--ckpt_path=best", "--model.test_samples=50"])
+    scores = json.loads(Path("runs/default/results.json").read_text())["metrics"]
+    assert scores["test/nll"] < 180  # independent pixels score 206
+    assert 1 <= scores["test/active_units"] <= 8
+    assert Path("runs/default/pictures/samples.png").exists()
+    assert len((EXAMPLES / "new_prior.py").read_text().splitlines()) < 40

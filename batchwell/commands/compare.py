@@ -73,7 +73,8 @@ def _markdown(table: dict[str, Any]) -> str:
     notes = [*table["set_apart_because"], *table["departures"]]
     parts += ["\n".join(f"- {_text(note)}" for note in notes)] if notes else []
     metrics = sorted(
-        {name for row in rows for name in row["metrics"]}, key=lambda name: (name != table["metric"], name)
+        {name for row in rows for name in row["metrics"] if not name.endswith("_stderr")},
+        key=lambda name: (name != table["metric"], name),
     )
     header = [*map(_text, [*rows[0]["settings"], *metrics]), "runs", "folder"]
     cells = [

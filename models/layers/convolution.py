@@ -44,12 +44,12 @@ class SequenceConv(nn.Module):
         """Maps values ``[N, in_features]`` to ``[N, out_features]``."""
         require_ragged(sequences, self.in_features)
         values, offsets = sequences.values, sequences.offsets[-1]
-        owners = row_owners(offsets, len(values)).unsqueeze(1)
+        owners = row_owners(offsets, values.shape[0]).unsqueeze(1)
         shifts = torch.arange(self.context_start, self.context_start + self.window, device=values.device)
-        rows = torch.arange(len(values), device=values.device).unsqueeze(1) + shifts
-        rows = torch.where((rows >= offsets[owners]) & (rows < offsets[owners + 1]), rows, len(values))
+        rows = torch.arange(values.shape[0], device=values.device).unsqueeze(1) + shifts
+        rows = torch.where((rows >= offsets[owners]) & (rows < offsets[owners + 1]), rows, values.shape[0])
         windows = nn.functional.pad(values, (0, 0, 0, 1)).index_select(0, rows.view(-1))
-        return Ragged(self.linear(windows.view(len(values), self.linear.in_features)), sequences.offsets)
+        return Ragged(self.linear(windows.view(values.shape[0], self.linear.in_features)), sequences.offsets)
 
     def extra_repr(self) -> str:
         return f"window={self.window}, context_start={self.context_start}"

@@ -37,7 +37,8 @@ class MultiLinear(nn.Module):
         offsets = shared_offsets(inputs)
         tensors = [part.values if isinstance(part, Ragged) else part for part in inputs]
         flat = [tensor.unsqueeze(-1).flatten(self.num_flatten_dims) for tensor in tensors]
-        if [part.shape[-1] for part in flat] != self.in_features or len({part.shape[:-1] for part in flat}) > 1:
+        widths = [part.shape[-1] for part in flat]
+        if widths != self.in_features or any(part.shape[:-1] != flat[0].shape[:-1] for part in flat[1:]):
             raise ValueError(
                 f"Expected inputs that share their first {self.num_flatten_dims} dimension(s) and flatten to widths "
                 f"{self.in_features}, got shapes {[list(tensor.shape) for tensor in tensors]}."

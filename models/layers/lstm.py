@@ -42,17 +42,24 @@ class SequenceLSTM(nn.Module):
         self.lstm = nn.LSTM(input_size, hidden_size, num_layers, bidirectional=bidirectional, dropout=dropout)
         self.output_size = hidden_size * (2 if bidirectional else 1)
 
-    def forward(self, sequences: Ragged) -> Ragged:
-        """Maps values ``[N, input_size]`` to the last layer's outputs, ``[N, output_size]``."""
+    def forward(self, sequences: Ragged, max_length: int | None = None) -> Ragged:
+        """Maps values ``[N, input_size]`` to the last layer's outputs, ``[N, output_size]``.
+
+        Only ``torch.export`` needs ``max_length``, a bound on the lengths, as it must know the number of steps.
+        """
         require_ragged(sequences, self.lstm.input_size)
         values, offsets = sequences.values, sequences.offsets[-1]
+        if torch.compiler.is_exporting() and max_length is not None:
+            return Ragged(self._run_padded(values, offsets, max_length), sequences.offsets)
         if values.is_cpu and torch.is_autocast_enabled("cpu"):  # many CPUs lack the half-precision kernel
             with torch.autocast("cpu", enabled=False):
                 return self.forward(Ragged(values.to(self.lstm.all_weights[0][0].dtype), sequences.offsets))
         if not len(values):  # one dummy step keeps the weights in the graph, as DDP requires
             return Ragged(self.lstm(nn.functional.pad(values, (0, 0, 0, 1)))[0][:0], sequences.offsets)
-        if values.is_cpu and sequences.longest()[-1] * (len(offsets) - 1) <= _MAX_PADDED_SIZE * len(values):
-            return Ragged(self._run_padded(values, offsets), sequences.offsets)
+        if values.is_cpu and (longest := sequences.longest()[-1]) * (len(offsets) - 1) <= _MAX_PADDED_SIZE * len(
+            values
+        ):
+            return Ragged(self._run_padded(values, offsets, longest), sequences.offsets)
         return Ragged.from_packed(self.lstm(sequences.to_packed())[0], like=sequences)
 
     def final_states(self, outputs: Ragged) -> Tensor:
@@ -62,12 +69,12 @@ class SequenceLSTM(nn.Module):
         backwards = sequence_pool(innermost.map(lambda values: values[:, size:]), "first")
         return torch.cat([forwards, backwards], dim=1)
 
-    def _run_padded(self, values: Tensor, offsets: Tensor) -> Tensor:
+    def _run_padded(self, values: Tensor, offsets: Tensor, longest: int) -> Tensor:
         # The CPU's fused kernel takes no PackedSequence, and is several times faster than the one that does. Padding
         # cannot reach a real step as long as it comes last, so the backward direction reads each sequence reversed.
         lengths = offsets.diff()
-        count, longest = len(lengths), int(lengths.max())
-        owners, steps = locate_rows(offsets, len(values))
+        count = lengths.shape[0]
+        owners, steps = locate_rows(offsets, values.shape[0])
         layouts = [steps * count + owners, (lengths[owners] - 1 - steps) * count + owners]
         layouts = layouts[: 2 if self.lstm.bidirectional else 1]
         weights = iter(self.lstm.all_weights)

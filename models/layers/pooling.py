@@ -29,12 +29,12 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
     require_ragged(sequences)
     values, offsets = sequences.values, offsets_at(sequences.offsets, level)
     if mode in ("first", "last"):
-        rows = torch.where(offsets.diff() > 0, offsets[:-1] if mode == "first" else offsets[1:] - 1, len(values))
+        rows = torch.where(offsets.diff() > 0, offsets[:-1] if mode == "first" else offsets[1:] - 1, values.shape[0])
         pooled = _with_zero_row(values).index_select(0, rows)
     elif mode == "max":
         pooled = _with_zero_row(values).gather(0, _first_maximal_rows(values.detach(), offsets))
     else:
-        pooled = _sum(_widen(values), row_owners(offsets, len(values)), len(offsets) - 1)
+        pooled = _sum(_widen(values), row_owners(offsets, values.shape[0]), offsets.shape[0] - 1)
         if mode != "sum":
             lengths = _as_column(offsets.diff().clamp(min=1), pooled).to(pooled.dtype)
             pooled = pooled / (lengths if mode == "average" else lengths.sqrt())
@@ -47,7 +47,7 @@ def sequence_softmax(scores: Ragged, *, level: int = -1) -> Ragged:
     """The softmax along each sequence, feature by feature. ``level`` is as in ``sequence_pool``."""
     require_ragged(scores)
     values, offsets = _widen(scores.values), offsets_at(scores.offsets, level)
-    owners, count = row_owners(offsets, len(values)), len(offsets) - 1
+    owners, count = row_owners(offsets, values.shape[0]), offsets.shape[0] - 1
     weights = (values - _max(values.detach(), owners, count).index_select(0, owners)).exp()
     weights = weights / _sum(weights, owners, count).index_select(0, owners)
     return Ragged(weights.to(scores.values.dtype), scores.offsets)
@@ -97,9 +97,10 @@ def _max(values: Tensor, owners: Tensor, count: int) -> Tensor:
 
 def _first_maximal_rows(values: Tensor, offsets: Tensor) -> Tensor:
     # PyTorch's own reductions share a tie's gradient out, and segment_reduce gets a negative one wrong.
-    owners, count = row_owners(offsets, len(values)), len(offsets) - 1
+    owners, count = row_owners(offsets, values.shape[0]), offsets.shape[0] - 1
     maximal = (values == _max(values, owners, count).index_select(0, owners)) | values.isnan()
     # Counted from the end, the first maximal row has the greatest distance, and an empty sequence gets the zero row.
-    distances = _as_column(torch.arange(len(values), 0, -1, device=values.device), values)
-    exact = torch.float32 if len(values) <= 2**24 else torch.float64  # floats take the fast scatter kernel
-    return len(values) - _max(maximal * distances.to(exact), owners, count).long()
+    distances = _as_column(torch.arange(values.shape[0], 0, -1, device=values.device), values)
+    is_small = not torch.compiler.is_exporting() and len(values) <= 2**24
+    exact = torch.float32 if is_small else torch.float64  # floats take the fast scatter kernel
+    return values.shape[0] - _max(maximal * distances.to(exact), owners, count).long()

@@ -30,9 +30,9 @@ class LSTMSpeechEncoder(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.output_size = self.lstm.output_size
 
-    def forward(self, frames: Ragged) -> Ragged:
-        """Maps values `[N, *frame_shape]` to `[N, output_size]`."""
-        outputs: Ragged = self.lstm(frames.map(lambda values: values.flatten(1)))
+    def forward(self, frames: Ragged, max_length: int | None = None) -> Ragged:
+        """Maps values `[N, *frame_shape]` to `[N, output_size]`. `max_length` bounds the lengths."""
+        outputs: Ragged = self.lstm(frames.map(lambda values: values.flatten(1)), max_length)
         return outputs.map(self.dropout)
 
 
@@ -70,11 +70,11 @@ class ConvSpeechEncoder(nn.Module):
             self.dense.extend([nn.Linear(width, hidden_size), nn.PReLU(hidden_size), nn.Dropout(dropout)])
         self.output_size = hidden_size
 
-    def forward(self, frames: Ragged) -> Ragged:
-        """Maps values `[N, channels, bins]` to `[N, output_size]`."""
-        maps: Tensor = frames.to_padded()[0].transpose(1, 2)
+    def forward(self, frames: Ragged, max_length: int | None = None) -> Ragged:
+        """Maps values `[N, channels, bins]` to `[N, output_size]`. `max_length` bounds the lengths."""
+        maps: Tensor = frames.to_padded(sizes=None if max_length is None else [max_length])[0].transpose(1, 2)
         real = length_mask(frames.lengths, maps.shape[2])[:, None, :, None]
         for convolution in self.convolutions:
             maps = convolution(maps) * real  # so that the next layer sees zeros there, as past the batch's end
-        owners, steps = locate_rows(frames.offsets[0], len(frames.values))
+        owners, steps = locate_rows(frames.offsets[0], frames.values.shape[0])
         return Ragged(self.dense(maps.transpose(1, 2)[owners, steps].flatten(1)), frames.offsets)

@@ -20,8 +20,8 @@ class AttentionLSTM(nn.Module):
         self.score = nn.Linear(self.lstm.output_size, 1)
         self.output_size = self.lstm.output_size
 
-    def forward(self, frames: Ragged) -> Tensor:
-        states = self.lstm(frames.map(self.embed)).map(self.dropout)
+    def forward(self, frames: Ragged, max_length: int | None = None) -> Tensor:
+        states = self.lstm(frames.map(self.embed), max_length).map(self.dropout)
         weights = sequence_softmax(states.map(self.score)).values
         pooled: Tensor = sequence_pool(states.map(lambda values: values * weights), "sum")
         return pooled
@@ -67,8 +67,8 @@ class NeXtVLAD(nn.Module):
         gates = self.gate(expanded).sigmoid() * mask[..., None]
         scores = self.assign_norm(self.assign(expanded).flatten(0, 1), mask.flatten())
         # From here on, each group of each frame is one item to assign.
-        weights = scores.view(len(frames), -1, num_clusters).softmax(dim=2) * gates.view(len(frames), -1, 1)
-        groups = expanded.view(len(frames), -1, group_width)
+        weights = scores.view(frames.shape[0], -1, num_clusters).softmax(dim=2) * gates.view(frames.shape[0], -1, 1)
+        groups = expanded.view(frames.shape[0], -1, group_width)
         residuals = weights.mT @ groups - weights.sum(1)[..., None] * self.centres
         pooled: Tensor = self.output_norm(functional.normalize(residuals, dim=2).flatten(1))
         return pooled
@@ -96,7 +96,7 @@ class MaskedBatchNorm(nn.Module):
         values = rows.to(torch.promote_types(rows.dtype, torch.float32))
         mean, variance = self.running_mean.clone(), self.running_var.clone()
         if self.training:
-            kept = values.new_ones(len(values), 1) if mask is None else mask[:, None].to(values.dtype)
+            kept = values.new_ones(values.shape[0], 1) if mask is None else mask[:, None].to(values.dtype)
             count = kept.sum()
             mean = torch.where(count > 1, (values * kept).sum(0) / count, mean)
             variance = torch.where(count > 1, ((values - mean) * kept).square().sum(0) / count, variance)

@@ -45,7 +45,7 @@ def test_a_runs_life(capsys):
     main(["test"])
     assert "test_importance_samples=10" in capsys.readouterr().out
     saved = results()
-    assert saved["metrics"].keys() == {"val/nll", "test/nll", "test/active_units"}
+    assert saved["metrics"].keys() == {"val/nll", "val/nll_stderr", "test/nll", "test/nll_stderr", "test/active_units"}
     assert saved["protocol"].items() >= {"binarization": "dynamic", "benchmark": False, "training_steps": 4}.items()
 
     main(["validate", "--config", str(RUN / "config.yaml")])
@@ -95,7 +95,7 @@ def test_an_earlier_run_is_replaced_only_on_request(capsys):
     main([*FIT, "--trainer.fast_dev_run=true"])
     assert contents(RUN) == before
     main([*FIT, "--trainer.max_epochs=1", "--overwrite"])
-    assert results()["metrics"].keys() == {"val/nll"}
+    assert results()["metrics"].keys() == {"val/nll", "val/nll_stderr"}
     assert "overwrite" not in (RUN / "config.yaml").read_text()
 
 

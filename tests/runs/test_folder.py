@@ -225,7 +225,7 @@ def test_training_on_supersedes_the_test_score(capsys):
     main([*FIT, "--trainer.max_epochs=2", "--ckpt_path=last"])
     assert 'test scores of last.ckpt after 2 steps move to "superseded"' in capsys.readouterr().err
     saved = results()
-    assert (saved["metrics"].keys(), saved["protocols"].keys()) == ({"val/nll"}, {"val"})
+    assert (saved["metrics"].keys(), saved["protocols"].keys()) == ({"val/nll", "val/nll_stderr"}, {"val"})
     assert [entry["metrics"]["test/nll"] for entry in saved["superseded"]] == [score]
 
 

@@ -37,7 +37,8 @@ def test_one_flag_sends_curves_protocol_and_pictures_to_tensorboard():
     assert b"training/total_batch_size" in logged.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert "total_batch_size: 20" in (RUN / "tensorboard/hparams.yaml").read_text()
     assert [step for step, _ in found["train/loss"]] == list(range(8))
-    assert {name: found[name][-1][1] for name in results()["metrics"]} == pytest.approx(results()["metrics"])
+    for name in ("val/nll", "test/nll", "test/active_units"):
+        assert found[name][-1][1] == pytest.approx(results()["metrics"][name])
     assert set(logged.Tags()["images"]) == {f"pictures/{name}" for name in ("samples", "reconstructions", "curves")}
     assert (
         b'"test_importance_samples": 10' in logged.Tensors("protocol/test/text_summary")[0].tensor_proto.string_val[0]

@@ -1,0 +1,71 @@
+"""Every reference model's inference exports, for any batch size and any lengths within the padding."""
+
+import pytest
+import torch
+from torch import nn
+
+from batchwell import models
+from batchwell.commands.parsing import DataCLI
+from batchwell.datamodules import SlotDataModule
+from batchwell.transforms import Pad, Slot
+from tests.helpers import ready
+from tests.release import cases
+
+
+class Method(nn.Module):
+    def __init__(self, model, name):
+        super().__init__()
+        self.model, self.name = model, name
+
+    def forward(self, inputs):
+        return getattr(self.model, self.name)(inputs)
+
+
+def rows(inputs, chosen):
+    return {name: value[chosen] for name, value in inputs.items()} if isinstance(inputs, dict) else inputs[chosen]
+
+
+def assert_exports(module, inputs):
+    """Exported on two examples, it agrees with the module on others."""
+    size = {0: torch.export.Dim("batch")}
+    shapes = dict.fromkeys(inputs, size) if isinstance(inputs, dict) else size
+    with torch.no_grad():
+        exported = torch.export.export(module.eval(), (rows(inputs, [0, 0]),), dynamic_shapes=(shapes,)).module()
+        for chosen in ([1], [2, 0, 1, 1, 2]):
+            outputs = []
+            for each in (exported, module):
+                torch.manual_seed(0)
+                outputs.append(each(rows(inputs, chosen)))
+            torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
+
+
+def padded_batch(datamodule):
+    batch = Pad()(next(iter(datamodule.train_dataloader())))
+    return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize("name", [name for name, (kind, *_) in cases.RUNS.items() if kind != "VAE"])
+def test_a_trained_model_exports(name, tmp_path):
+    cases.write_data(tmp_path / "data")
+    run = cases.PINS / "runs" / name
+    model = getattr(models, cases.RUNS[name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
+    flags = ["--data.max_frames=null", "--data.batch_size=3"] if name.startswith(("ctc", "frame", "seq")) else []
+    assert_exports(model, padded_batch(DataCLI("prepare", [run / "config.yaml"], flags).prepared_datamodule()))
+
+
+@pytest.mark.parametrize("encoder", ["conv", "lstm"])
+@pytest.mark.parametrize(("levels", "pooling"), [(1, "last"), (1, "sqrt"), (2, "max")])
+def test_empty_and_nested_sequences_export(encoder, levels, pooling):
+    tokens = [[1, 2, 3], [], [4]] if levels == 1 else [[[1, 2], [3]], [[4]], [[2], [1, 1, 3], [0]]]
+    slots = {"tokens": Slot("index", 5, levels=levels), "label": Slot("index", 2)}
+    datamodule = ready(SlotDataModule(slots, train=[(each, 0) for each in tokens]), "fit")
+    model = models.SequenceClassifier(encoder=encoder, pooling=pooling, hidden_size=3, spec=datamodule.spec)
+    assert_exports(model, padded_batch(datamodule))
+
+
+@pytest.mark.parametrize("method", ["forward", "encode", "decode", "reconstruct"])
+@pytest.mark.parametrize(("kind", "options"), [("VAE", {}), ("VAE", {"num_layers": 2, "objective": "dreg"})])
+def test_a_latent_model_exports(kind, options, method):
+    model = getattr(models, kind)(**options, spec={"fields": {"image": {"shape": [1, 8, 8]}}})
+    images = (torch.rand(3, 1, 8, 8) < 0.5).float()
+    assert_exports(Method(model, method), model.encode(images).detach() if method == "decode" else images)
