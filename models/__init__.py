@@ -2,6 +2,7 @@
 
 from batchwell.models import layers, metrics
 from batchwell.models.base import ReferenceModel
+from batchwell.models.conv_vae import ConvVAE
 from batchwell.models.frame_classifier import FrameClassifier
 from batchwell.models.latent import LatentModel
 from batchwell.models.sequence_classifier import SequenceClassifier
@@ -11,6 +12,7 @@ from batchwell.models.video_classifier import VideoClassifier
 
 __all__ = [
     "VAE",
+    "ConvVAE",
     "FrameClassifier",
     "LatentModel",
     "ReferenceModel",

@@ -202,7 +202,7 @@ class LatentModel(ReferenceModel):
                 f"{type(self).__name__}.log_weights must return a tensor [k, B], here {[k, len(images)]}, but gave "
                 f"{type(log_weights).__name__ if shape is None else list(shape)}. Sum over pixels and latent units."
             )
-        return log_weights.T.to(torch.promote_types(log_weights.dtype, torch.float32))
+        return precise(log_weights.T)
 
     def _estimate(self, images: Tensor, keys: list[int], num_samples: int) -> Tensor:
         self._generators = [torch.Generator().manual_seed(_seed(self.eval_seed, key)) for key in keys]
@@ -234,6 +234,16 @@ class LatentModel(ReferenceModel):
 def log_mean_exp(log_weights: Tensor) -> Tensor:
     """The logarithm of the mean weight over the last axis."""
     return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
+
+
+def log_normal(values: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """A diagonal Gaussian's log-density over the last axis, without its constant."""
+    return -0.5 * ((values - mean) * (-log_std).exp()).square().sum(-1) - log_std.sum(-1)
+
+
+def precise(values: Tensor) -> Tensor:
+    """Half precision is too coarse for sums of log-densities."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _seed(*key: int) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from batchwell.models.latent import CACHED_ROWS, log_mean_exp
+from batchwell.models.latent import CACHED_ROWS, log_mean_exp, log_normal, precise
 
 Objective = Literal["elbo", "iwae", "dreg"]
 
@@ -49,14 +49,14 @@ class VAENetwork(nn.Module):
                 if len(latents) > 1:
                     weights = {name: parameter.detach() for name, parameter in encoder.named_parameters()}
                     fixed = _gaussian(functional_call(encoder, weights, latents[-2]))
-                log_q = log_q + _log_normal(latents[-1], *fixed)
+                log_q = log_q + log_normal(latents[-1], *fixed)
             else:
                 latents.append(below)
                 log_q = log_q - 0.5 * epsilon.square().sum(-1) - log_std.sum(-1)
 
         log_p = self._log_bernoulli(images, latents[0]) - 0.5 * latents[-1].square().sum(-1)
         for prior, latent, above in zip(self.priors, latents, latents[1:], strict=False):
-            log_p = log_p + _log_normal(latent, *_gaussian(prior(above)))
+            log_p = log_p + log_normal(latent, *_gaussian(prior(above)))
         log_weights = log_p - log_q
 
         if doubly_reparameterized and log_weights.requires_grad:
@@ -92,9 +92,8 @@ class VAENetwork(nn.Module):
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         signs = (2 * images - 1).unsqueeze(1)
-        if (
-            torch.is_grad_enabled() or not latent.is_cpu or torch.compiler.is_compiling()
-        ):  # a graph can't branch on data
+        # The quick way below branches on the data, which a compiled graph cannot do.
+        if torch.is_grad_enabled() or not latent.is_cpu or torch.compiler.is_compiling():
             return self._log_sigmoids(signs, latent)
         parts = latent.split(max(CACHED_ROWS // len(images), 1), dim=1)
         quick = torch.cat([self._log_sigmoids_by_products(signs, part) for part in parts], dim=1)
@@ -103,13 +102,13 @@ class VAENetwork(nn.Module):
         return quick
 
     def _log_sigmoids(self, signs: Tensor, latent: Tensor) -> Tensor:
-        return functional.logsigmoid(_precise(self.decoder(latent)) * signs).sum(-1)
+        return functional.logsigmoid(precise(self.decoder(latent)) * signs).sum(-1)
 
     def _log_sigmoids_by_products(self, signs: Tensor, latent: Tensor) -> Tensor:
         """The same in place, with one logarithm for up to 16 pixels. It is infinite if they cost 88 nats together."""
         # A pixel's probability is 1 / (1 + exp(-sign * logit)), and exp2 takes half the time of exp.
-        heads, scales = self.decoder.heads, _precise(signs) * -math.log2(math.e)
-        factors = _precise(self.decoder.hidden(latent) @ heads.weight.T)
+        heads, scales = self.decoder.heads, precise(signs) * -math.log2(math.e)
+        factors = precise(self.decoder.hidden(latent) @ heads.weight.T)
         torch.addcmul(heads.bias * scales, factors, scales, out=factors).exp2_().add_(1)
         for _ in range(4):
             if factors.shape[-1] % 2 == 0:
@@ -146,14 +145,5 @@ def _tanh(values: Tensor) -> Tensor:
 
 
 def _gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_std = _precise(outputs).chunk(2, dim=-1)
+    mean, log_std = precise(outputs).chunk(2, dim=-1)
     return mean, log_std
-
-
-def _log_normal(values: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    return -0.5 * ((values - mean) * (-log_std).exp()).square().sum(-1) - log_std.sum(-1)
-
-
-def _precise(values: Tensor) -> Tensor:
-    """Half precision is too coarse for sums of log-densities."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))

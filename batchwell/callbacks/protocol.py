@@ -42,7 +42,8 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
     departures += [*rules.pop("departures", ()), *_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)]
     protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
     departures += _metric_departures(protocol, model, split, scores)
-    departures += [f"{name} is {value}." for name, value in scores.items() if not math.isfinite(value)]
+    measured = {name: value for name, value in scores.items() if not name.endswith("_stderr")}
+    departures += [f"{name} is {value}." for name, value in measured.items() if not math.isfinite(value)]
     departures += [IN_TRAINING + each for each in _training_departures(stages, protocol) if each not in departures]
     if not departures and protocol.get("dataset") not in BENCHMARKS:
         departures.append("This is not a published benchmark.")

@@ -20,6 +20,7 @@ from tests.sequences.samples import TWELVE_SLOTS, random_samples
 TIMIT = DATAMODULES["timit, budget"][1]
 SHIPPED = {
     **DATAMODULES,
+    "fashion": ("BinarizedFashionMNIST", DATAMODULES["mnist"][1]),
     "timit, augmented": ("TIMIT", {**TIMIT, "train_transforms": [SpecAugment()], "transforms": [SortByLength()]}),
     "timit, pairs": ("TIMIT", {**TIMIT, "device_transforms": [Transpose({"features": [1, 0, 2]}), InputsAndTargets()]}),
     "every kind of slot": ("Slot", {"slots": TWELVE_SLOTS, "train": random_samples(0, 20), "max_frames": 9}),

@@ -64,8 +64,10 @@ def test_empty_and_nested_sequences_export(encoder, levels, pooling):
 
 
 @pytest.mark.parametrize("method", ["forward", "encode", "decode", "reconstruct"])
-@pytest.mark.parametrize(("kind", "options"), [("VAE", {}), ("VAE", {"num_layers": 2, "objective": "dreg"})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("VAE", {}), ("VAE", {"num_layers": 2, "objective": "dreg"}), ("ConvVAE", {})]
+)
 def test_a_latent_model_exports(kind, options, method):
-    model = getattr(models, kind)(**options, spec={"fields": {"image": {"shape": [1, 8, 8]}}})
-    images = (torch.rand(3, 1, 8, 8) < 0.5).float()
+    model = getattr(models, kind)(**options, spec={"fields": {"image": {"shape": [1, 8, 7]}}})
+    images = (torch.rand(3, 1, 8, 7) < 0.5).float()
     assert_exports(Method(model, method), model.encode(images).detach() if method == "decode" else images)

@@ -22,6 +22,8 @@ from tests.runs.commands import FIT, RUN, SMALL, contents, refusal, results
         ("mnist-iwae", write_mnist, ["--data.val_size=4"]),
         ("mnist-dreg", write_mnist, ["--data.val_size=4"]),
         ("static-mnist-iwae", write_static_mnist, []),
+        ("mnist-conv", write_mnist, ["--data.val_size=4"]),
+        ("static-mnist-conv", write_static_mnist, []),
         ("omniglot-iwae", write_chardata, ["--data.val_size=4"]),
     ],
 )
@@ -29,7 +31,8 @@ def test_each_image_config_runs(tmp_path, name, write, flags):
     if write:
         write(tmp_path / "own")
         flags = [*flags, "--data.data_dir=own", "--data.download=false"]
-    main(["fit", "--config", name, *flags, *SMALL, "--trainer.max_epochs=1"])
+    small = ["--model.test_samples=10"] if name.endswith("conv") else SMALL
+    main(["fit", "--config", name, *flags, *small, "--trainer.max_epochs=1"])
     main(["test", "--config", name])
     assert 0 < results(Path("runs", name))["metrics"]["test/nll"] < 1000
 

@@ -1,0 +1,15 @@
+# A convolutional VAE with a learned prior on dynamically binarized MNIST; under an hour on a CPU.
+model:
+  class_path: batchwell.models.ConvVAE
+  init_args:
+    schedule_epochs: 60
+data:
+  class_path: batchwell.datamodules.BinarizedMNISTDataModule
+  init_args:
+    batch_size: 100
+    eval_batch_size: 20  # L_5000 is slow, and the progress bar moves once a batch
+trainer:
+  max_epochs: 60
+  check_val_every_n_epoch: 10
+  gradient_clip_val: 200
+checkpoint_every_n_steps: 2000
