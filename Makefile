@@ -4,8 +4,8 @@ BIN := .venv/bin
 .PHONY: demo test test-matrix lint bench gpu
 
 demo: .venv/installed-demo
-	$(BIN)/batchwell fit --config mnist-sample --overwrite
-	$(BIN)/batchwell test --config runs/mnist-sample/config.yaml
+	$(BIN)/batchwell fit --config mnist-sample-conv --overwrite
+	$(BIN)/batchwell test --config runs/mnist-sample-conv/config.yaml
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not matrix"

@@ -19,6 +19,7 @@ from tests.runs.commands import FIT, RUN, SMALL, contents, refusal, results
     ("name", "write", "flags"),
     [
         ("mnist-sample", None, ["--data.train_subset=100"]),
+        ("mnist-sample-conv", None, ["--data.train_subset=100"]),
         ("mnist-iwae", write_mnist, ["--data.val_size=4"]),
         ("mnist-dreg", write_mnist, ["--data.val_size=4"]),
         ("static-mnist-iwae", write_static_mnist, []),
