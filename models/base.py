@@ -95,7 +95,7 @@ class ReferenceModel(LightningModule, ABC):
         if self.spec is None:
             raise ValueError(
                 f"{type(self).__name__} does not know its data yet. Give the Trainer a batchwell datamodule, "
-                "or construct the model with spec=datamodule.spec after datamodule.setup()."
+                "or pass spec=datamodule.spec to its constructor or to use_spec, after datamodule.setup()."
             )
         return self.spec
 

@@ -1,21 +1,27 @@
 """A small convolutional VAE with a learned prior, made to train on a CPU."""
 
+import logging
 import math
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.distributions import Normal
 from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR
 
 from batchwell.arguments import whole_number
+from batchwell.batch import Batch
 from batchwell.models.base import Spec
 from batchwell.models.conv_vae_network import Decoder, Encoder, Patches
 from batchwell.models.flow_prior import FlowPrior
-from batchwell.models.latent import LatentModel, log_normal, precise
+from batchwell.models.latent import LatentModel
+from batchwell.models.modes import precise
 
-CACHED_SAMPLES = 125  # so many samples' feature maps stay in a CPU's cache
+log = logging.getLogger(__name__)
+
+CACHED_SAMPLES = 125  # the feature maps of this many samples fit in a CPU's cache
 
 
 class ConvVAE(LatentModel):
@@ -33,7 +39,7 @@ class ConvVAE(LatentModel):
         k: Importance samples per image in training.
         learning_rate: AdamW's highest rate.
         weight_decay: AdamW's decay.
-        warmup_steps: The rate rises from 0 over so many steps.
+        warmup_steps: The rate rises from 0 over this many steps.
         schedule_epochs: The rate falls in a straight line, to 0 at the end of this epoch.
         val_samples: Importance samples per image for `val/nll`.
         test_samples: Importance samples per image for `test/nll` and for predictions.
@@ -77,6 +83,11 @@ class ConvVAE(LatentModel):
         needs = super().needs(spec)
         if len(shape := needs["image shape"]) not in (2, 3):
             raise ValueError(f"ConvVAE needs images [C, H, W] or [H, W], but the data's have the shape {shape}.")
+        if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4:
+            raise ValueError(
+                f"ConvVAE needs the channels first, but the images have the shape {shape}. "
+                "Save them as images.transpose(0, 3, 1, 2)."
+            )
         return needs
 
     def build(self, spec: Spec) -> None:
@@ -100,8 +111,9 @@ class ConvVAE(LatentModel):
         latent = torch.addcmul(mean, log_std.exp(), self.draw_noise(k, *mean.shape))
         if self.objective == "elbo":  # the gradient through q's parameters has a mean of zero, and only adds noise
             mean, log_std = mean.detach(), log_std.detach()
-        log_prior: Tensor = self.prior(latent)
-        return self._log_bernoulli(image, latent) + log_prior - log_normal(latent, mean, log_std)
+        log_posterior = Normal(mean, log_std.exp(), validate_args=False).log_prob(latent).sum(-1)
+        log_weights: Tensor = self._log_bernoulli(image, latent) + self.prior(latent) - log_posterior
+        return log_weights
 
     def encode(self, images: Tensor) -> Tensor:
         images = self._checked(images)
@@ -117,18 +129,25 @@ class ConvVAE(LatentModel):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
+        is_mixed = bool(self.attached_trainer and "mixed" in self.attached_trainer.precision)
         adam = torch.optim.AdamW(
             self.parameters(),
             options["learning_rate"],
             betas=(0.9, 0.99),
             weight_decay=options["weight_decay"],
             # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
-            fused=self.device.type in ("cpu", "cuda") and "mixed" not in self.trainer.precision,
+            fused=self.device.type in ("cpu", "cuda") and not is_mixed,
         )
-        return {
-            "optimizer": adam,
-            "lr_scheduler": {"scheduler": LambdaLR(adam, self._share_of_rate), "interval": "step"},
-        }
+        schedule = _LinearDecay(adam, options["warmup_steps"], options["schedule_epochs"])
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        if (self.trainer.max_epochs or 0) > (end := self.hparams["schedule_epochs"]):
+            log.warning("The learning rate is 0 after epoch %d. Set schedule_epochs to max_epochs.", end)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if isinstance(schedule := self.lr_schedulers(), _LinearDecay):
+            schedule.move_to(self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches)
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         is_scored_on_cpu = latent.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
@@ -138,15 +157,22 @@ class ConvVAE(LatentModel):
         sums = torch.cat([functional.logsigmoid(each * signs).flatten(2).sum(-1) for each in logits])
         return sums + self.patches.num_padded * math.log(2)  # padding has the sign 0, and so the probability 1/2
 
-    def _share_of_rate(self, step: int) -> float:
-        # The number of batches is unknown at step 0, and asking for it then would start a resumed loader too early.
-        batches = self.trainer.num_training_batches if step else math.inf
-        epochs = step / -(-batches // self.trainer.accumulate_grad_batches) if 0 < batches < math.inf else 0
-        rise = min((step + 1) / max(self.hparams["warmup_steps"], 1), 1)
-        return float(rise * max(1 - epochs / self.hparams["schedule_epochs"], 0))
-
     def _checked(self, images: Tensor) -> Tensor:
         self.require_spec()
         if list(images.shape[1:]) != (shape := self.patches.image_shape):
             raise ValueError(f"This ConvVAE takes a batch of images of shape {shape}, but got {list(images.shape)}.")
         return images.to(self.decoder.offset.dtype)
+
+
+class _LinearDecay(LambdaLR):
+    """Warms up by steps, and falls by epochs, whose number of steps may change during a run."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, warmup_steps: int, num_epochs: int) -> None:
+        self._epochs_done = 0.0
+        super().__init__(
+            optimizer,
+            lambda step: min((step + 1) / max(warmup_steps, 1), 1) * max(1 - self._epochs_done / num_epochs, 0),
+        )
+
+    def move_to(self, epochs_done: float) -> None:
+        self._epochs_done = epochs_done

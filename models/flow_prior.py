@@ -1,5 +1,7 @@
 """A learned prior: the masked autoregressive flow of Papamakarios, Pavlakou and Murray (2017)."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,13 +18,13 @@ class FlowPrior(nn.Module):
         self.steps = nn.ModuleList(_Step(size, hidden_size) for _ in range(num_steps))
 
     def forward(self, latent: Tensor) -> Tensor:
-        """The log-density over the last axis, without the normal's constant, which cancels with the posterior's."""
+        """The log-density over the last axis."""
         log_volume = latent.new_zeros(())
         for step in self.steps:
             shift, log_scale = step(latent)
             latent = ((latent - shift) * (-log_scale).exp()).flip(-1)
             log_volume = log_volume + log_scale.sum(-1)
-        return -0.5 * latent.square().sum(-1) - log_volume
+        return -0.5 * (latent.square() + math.log(2 * math.pi)).sum(-1) - log_volume
 
     def sample(self, noise: Tensor) -> Tensor:
         """The latents that the flow maps to this standard normal noise."""

@@ -1,21 +1,24 @@
 """The base class of latent-variable models of binary images."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor
+from torch import Tensor, nn
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
+from batchwell.models.modes import eval_mode, full_precision, precise
 
-CACHED_ROWS = 500  # so many samples' pixels stay in a CPU's cache
+CACHED_ROWS = 500  # the pixels of this many samples fit in a CPU's cache
 
 
 class LatentModel(ReferenceModel):
@@ -23,7 +26,7 @@ class LatentModel(ReferenceModel):
 
     A subclass gives `log_weights`. It then reads `image` and `index`, and reports `val/nll` and `test/nll` in nats
     per image, each with its standard error. With `encode` it also reports `test/active_units`, and with `decode` too it
-    can `sample` and `reconstruct`. Its constructor's arguments are saved for it.
+    can `sample` and `reconstruct`. Its constructor's arguments are saved for it, except those that are modules.
 
     Args:
         objective: The mean of the log-weights, or their log-mean-exp.
@@ -54,10 +57,13 @@ class LatentModel(ReferenceModel):
         eval_seed: int = 0,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore="spec")
+        *inner, given = collect_init_args(sys._getframe(), [], classes=(LatentModel,))
+        modules = [name for name, value in given.items() if isinstance(value, nn.Module)]
+        self.save_hyperparameters(ignore=["spec", *modules])
+        self._derived_options = set().union(*inner) - set(given)  # such as the k in super().__init__(k=10, **options)
         one_of("objective", objective, ("elbo", "iwae"))
         self.objective: str = objective
-        self.k, self.eval_seed = whole_number("k", k), eval_seed
+        self.k, self.eval_seed = whole_number("k", k), whole_number("eval_seed", eval_seed, 0)
         self.val_samples = whole_number("val_samples", val_samples)
         self.test_samples = whole_number("test_samples", test_samples)
         self.hparams.setdefault("learning_rate", learning_rate)
@@ -109,21 +115,24 @@ class LatentModel(ReferenceModel):
         keys = list(range(len(images))) if index is None else index.tolist()
         rows = min(CACHED_ROWS, self.samples_per_call) if images.is_cpu else 10 * self.samples_per_call
         step = max(rows // min(num_samples, self.samples_per_call), 1)
+        images = precise(images) if images.is_floating_point() else images
         with self._scoring(images.device):
             groups = range(0, len(images), step)
             return torch.cat([self._estimate(images[i : i + step], keys[i : i + step], num_samples) for i in groups])
 
     def reconstruct(self, images: Tensor) -> Tensor:
         """Each pixel's probability of being on, decoded from the posterior mean."""
-        return self.decode(self.encode(images)).reshape(images.shape)
+        with eval_mode(self):
+            return self.decode(self.encode(images)).reshape(images.shape)
 
     @torch.no_grad()
     def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         """The pixel probabilities of `count` new images. `generator` is a CPU generator."""
         shape = self.require_spec()["fields"]["image"]["shape"]
-        like = self._means(next(self.parameters(), torch.zeros(())).new_zeros(1, *shape))
-        noise = torch.randn(count, *like.shape[1:], generator=generator).to(like.device)
-        return self.decode(self.sample_prior(noise.to(like.dtype))).reshape(count, *shape)
+        with eval_mode(self):
+            like = self._means(next(self.parameters(), torch.zeros(())).new_zeros(1, *shape))
+            noise = torch.randn(count, *like.shape[1:], generator=generator).to(like.device)
+            return self.decode(self.sample_prior(noise.to(like.dtype))).reshape(count, *shape)
 
     @property
     def can_draw(self) -> bool:
@@ -182,6 +191,11 @@ class LatentModel(ReferenceModel):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return torch.optim.Adam(self.parameters(), self.hparams["learning_rate"])
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        for name in self._derived_options:  # load_from_checkpoint would pass them a second time
+            checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).pop(name, None)
+
     def _check_data(self) -> None:
         if self.spec is not None or self._defines("build"):  # a model that has all its layers can take any loader
             super()._check_data()
@@ -217,33 +231,18 @@ class LatentModel(ReferenceModel):
 
     @contextmanager
     def _scoring(self, device: torch.device) -> Iterator[None]:
-        """A score depends on neither dropout nor the training precision, and leaves the global generators alone."""
-        training = [module for module in self.modules() if module.training]
+        """A score depends on neither dropout nor half precision, and leaves the global generators alone."""
         forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
         try:
-            with forked, torch.autocast(device.type, enabled=False):
-                for module in training:
-                    module.training = False
+            with forked, eval_mode(self), full_precision(self, device):
                 yield
         finally:
             self._generators = []
-            for module in training:
-                module.training = True
 
 
 def log_mean_exp(log_weights: Tensor) -> Tensor:
     """The logarithm of the mean weight over the last axis."""
     return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
-
-
-def log_normal(values: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """A diagonal Gaussian's log-density over the last axis, without its constant."""
-    return -0.5 * ((values - mean) * (-log_std).exp()).square().sum(-1) - log_std.sum(-1)
-
-
-def precise(values: Tensor) -> Tensor:
-    """Half precision is too coarse for sums of log-densities."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _seed(*key: int) -> int:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from batchwell.models.latent import CACHED_ROWS, log_mean_exp, log_normal, precise
+from batchwell.models.latent import CACHED_ROWS, log_mean_exp
+from batchwell.models.modes import precise
 
 Objective = Literal["elbo", "iwae", "dreg"]
 
@@ -49,14 +50,14 @@ class VAENetwork(nn.Module):
                 if len(latents) > 1:
                     weights = {name: parameter.detach() for name, parameter in encoder.named_parameters()}
                     fixed = _gaussian(functional_call(encoder, weights, latents[-2]))
-                log_q = log_q + log_normal(latents[-1], *fixed)
+                log_q = log_q + _log_normal(latents[-1], *fixed)
             else:
                 latents.append(below)
                 log_q = log_q - 0.5 * epsilon.square().sum(-1) - log_std.sum(-1)
 
         log_p = self._log_bernoulli(images, latents[0]) - 0.5 * latents[-1].square().sum(-1)
         for prior, latent, above in zip(self.priors, latents, latents[1:], strict=False):
-            log_p = log_p + log_normal(latent, *_gaussian(prior(above)))
+            log_p = log_p + _log_normal(latent, *_gaussian(prior(above)))
         log_weights = log_p - log_q
 
         if doubly_reparameterized and log_weights.requires_grad:
@@ -147,3 +148,7 @@ def _tanh(values: Tensor) -> Tensor:
 def _gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:
     mean, log_std = precise(outputs).chunk(2, dim=-1)
     return mean, log_std
+
+
+def _log_normal(values: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return -0.5 * ((values - mean) * (-log_std).exp()).square().sum(-1) - log_std.sum(-1)

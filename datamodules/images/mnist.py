@@ -1,6 +1,6 @@
 """MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0), binarized afresh in every epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -66,6 +66,7 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
     _files: PublishedFiles
     _parts = FILES
     _folders = ("MNIST", "MNIST/raw", "raw")
+    _lookalikes: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -80,7 +81,9 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
         super().__init__(val_size=val_size, binarization=binarization, **only_loader_options(self, loader))
         self.data_dir = data_folder(data_dir)
         files = [*self._parts["train"], *self._parts["test"]]
-        self._files = PublishedFiles(files, self.data_dir, self._folders, self.cache_dir, download, mirrors)
+        self._files = PublishedFiles(
+            files, self.data_dir, self._folders, self.cache_dir, download, mirrors, self._lookalikes
+        )
 
     def prepare_split(self, split: Split) -> None:
         self._files.prepare(*self._parts[published_part(split)])

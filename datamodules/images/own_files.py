@@ -14,17 +14,19 @@ Source = str | Path | np.ndarray | Tensor
 
 _PART_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
+_OTHER_WORDS = {"name", "names", "meta", "metadata", "info", "size", "fraction"}  # notes beside the data
 
 
 def read_own_images(part: str, images: Source, labels: Source | None) -> dict[str, NDArray[Any]]:
     """The columns `image`, as bool, uint8 or float32, and `label`, if `labels` or the images' archive has any."""
     arrays = _arrays(images, part)
-    candidates = {name: array for name, array in arrays.items() if not _holds_labels(name, array)}
-    columns = {"image": _grey(*_only(candidates if len(arrays) > 1 else arrays, arrays, images, "images"))}
+    is_archive = _is_archive(images)
+    candidates = {name: array for name, array in arrays.items() if not (is_archive and _holds_labels(name, array))}
+    columns = {"image": _grey(*_only(candidates, arrays, images, "images"))}
     if labels is not None:
         arrays = _arrays(labels, part)
     candidates = {name: array for name, array in arrays.items() if _holds_labels(name, array)}
-    if labels is not None or (candidates and len(arrays) > 1):
+    if labels is not None or (candidates and is_archive):
         source = images if labels is None else labels
         name, values = _only(candidates if len(arrays) > 1 else arrays, arrays, source, "labels")
         columns["label"] = _class_numbers(name if labels is None or _is_file(labels) else f"{part}_labels", values)
@@ -37,25 +39,31 @@ def _is_file(source: Source) -> bool:
     return isinstance(source, str | Path)
 
 
+def _is_archive(source: Source) -> bool:
+    return isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz"
+
+
 def _arrays(source: Source, part: str) -> dict[str, NDArray[Any]]:
     """A source's arrays, by a name for messages. Of an archive that names its splits, only this part's."""
     if not isinstance(source, str | Path):
         return {f"The {part} array": np.asarray(source)}
     path = Path(source).expanduser()
     try:
-        if path.suffix.lower() != ".npz":
+        if not _is_archive(path):
             return {str(source): np.lib.format.open_memmap(path, mode="r")}
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            parts = {key: {each for each, words in _PART_WORDS.items() if words & _words(key)} for key in archive}
+            names = list(archive)
+            usable = [key for key in names if not _OTHER_WORDS & _words(key)]
+            parts = {key: {each for each, words in _PART_WORDS.items() if words & _words(key)} for key in usable}
             keys = [key for key in parts if part in parts[key] or not any(parts.values())]
             arrays = {f"{source}[{key!r}]": np.asarray(archive[key]) for key in keys}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        kind, writer = (".npz", "savez") if path.suffix.lower() == ".npz" else (".npy", "save")
+        kind, writer = (".npz", "savez") if _is_archive(path) else (".npy", "save")
         raise ValueError(
-            f"{source} is no whole {kind} file of numbers ({error}). Write it with numpy.{writer}."
+            f"{source} is not a complete {kind} file of numbers ({error}). Write it with numpy.{writer}."
         ) from error
     if not arrays:
-        raise ValueError(f"{source} has no array for the {part} split, only {list(parts)}. Name one {part}_images.")
+        raise ValueError(f"{source} has no array for the {part} split, only {names}. Name one {part}_images.")
     return arrays
 
 
@@ -94,6 +102,13 @@ def _grey(name: str, source: NDArray[Any]) -> NDArray[Any]:
 
 def _class_numbers(name: str, labels: NDArray[Any]) -> NDArray[np.int64]:
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if (
+        labels.ndim == 2
+        and labels.dtype.kind in "biuf"
+        and np.isin(labels, (0, 1)).all()
+        and (labels.sum(1) == 1).all()
+    ):
+        labels = labels.argmax(1)
     if (
         labels.ndim != 1
         or labels.dtype.kind not in "biuf"

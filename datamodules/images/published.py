@@ -44,6 +44,7 @@ class PublishedFiles:
         cache_dir: Where the parsed arrays go.
         download: Whether to fetch a file that is not there.
         mirrors: Addresses of folders, to be tried instead of each file's own mirrors.
+        lookalikes: The digests of files that have the same names, each with the name of its dataset.
     """
 
     files: Sequence[PublishedFile]
@@ -52,6 +53,7 @@ class PublishedFiles:
     cache_dir: Path
     download: bool = True
     mirrors: Sequence[str] | None = None
+    lookalikes: Mapping[str, str] = field(default_factory=dict)
     _is_genuine: dict[str, bool] = field(default_factory=dict)
 
     def prepare(self, *files: PublishedFile) -> None:
@@ -67,7 +69,12 @@ class PublishedFiles:
         arrays: dict[str, MappedArray] = {}
         for file in files:
             folder = self._entry(file).open()
-            self._is_genuine[file.name] = (folder / "digest").read_text() == file.digest
+            if (digest := (folder / "digest").read_text()) in self.lookalikes:
+                raise ValueError(
+                    f"{self._find(file)} belongs to {self.lookalikes[digest]}, whose files have the same names. "
+                    f"Use another data_dir, or put the right files in {self.data_dir / self.folders[0]}."
+                )
+            self._is_genuine[file.name] = digest == file.digest
             arrays |= {path.stem: MappedArray(path) for path in sorted(folder.glob("*.npy"))}
         return arrays
 

@@ -1,12 +1,11 @@
 """`ConvVAE` is a true density on images of any size, and trains, resumes and loads like the other models."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 from torch.distributions import Bernoulli, Normal
 
 from batchwell.datamodules import BinarizedArrayDataModule
@@ -52,7 +51,7 @@ def test_patches_join_to_the_image(shape):
 def test_the_priors_density_is_that_of_its_draws(size, steps):
     prior, noise = disturbed(FlowPrior(size, steps)).double(), torch.randn(size, dtype=torch.float64)
     jacobian = torch.autograd.functional.jacobian(prior.sample, noise)
-    torch.testing.assert_close(prior(prior.sample(noise)), -0.5 * noise.square().sum() - jacobian.slogdet()[1])
+    torch.testing.assert_close(prior(prior.sample(noise)), Normal(0, 1).log_prob(noise).sum() - jacobian.slogdet()[1])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -65,7 +64,7 @@ def test_log_weights_agree_with_torchs_distributions(shape):
     z = mean + log_std.exp() * model.draw_noise(1, 2, 3)[0]
     log_joint = Bernoulli(model.decode(z)).log_prob(images).flatten(1).sum(1) + model.prior(z)
     log_q = Normal(mean, log_std.exp()).log_prob(z).sum(1)
-    torch.testing.assert_close(found, log_joint - 1.5 * math.log(2 * math.pi) - log_q)
+    torch.testing.assert_close(found, log_joint - log_q)
 
 
 def test_the_likelihoods_of_all_images_add_up_to_one():
@@ -111,8 +110,8 @@ def test_it_learns_and_works_from_its_checkpoint_alone(precision):
     assert loaded.sample(5).shape == (5, 1, 6, 6)
 
 
-@pytest.mark.parametrize(("batch_size", "accumulate"), [(17, 1), (12, 2)])
-def test_the_rate_rises_and_then_falls_to_zero(batch_size, accumulate):
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(17, 1), (9, 2)])
+def test_the_rate_rises_and_then_falls_to_zero(batch_size, accumulate, caplog):
     rates = []
     note = LambdaCallback(
         on_before_optimizer_step=lambda trainer, model, adam: rates.append(adam.param_groups[0]["lr"])
@@ -121,6 +120,18 @@ def test_the_rate_rises_and_then_falls_to_zero(batch_size, accumulate):
     trainer = quiet_trainer(max_epochs=4, callbacks=[note], accumulate_grad_batches=accumulate)
     trainer.fit(model, bars(batch_size=batch_size))
     assert rates == pytest.approx([0.06, 0.10, 0.08, 0.06, 0.04, 0.02, 0, 0])
+    assert "The learning rate is 0 after epoch 3" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:When using `Trainer")
+def test_the_rate_follows_the_epochs_when_their_steps_change():
+    rates = []
+    note = LambdaCallback(
+        on_train_epoch_end=lambda trainer, _: rates.append(trainer.optimizers[0].param_groups[0]["lr"])
+    )
+    model = ConvVAE(**SMALL, learning_rate=0.04, warmup_steps=0, schedule_epochs=4, val_samples=1)
+    quiet_trainer(max_epochs=4, callbacks=[note, GradientAccumulationScheduler({1: 4})]).fit(model, bars(batch_size=9))
+    assert rates == pytest.approx([0.03, 0.02, 0.01, 0])
 
 
 def test_it_resumes_exactly():
@@ -135,6 +146,8 @@ def test_it_resumes_exactly():
 def test_images_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match=r"needs images \[C, H, W\] or \[H, W\].*\[784\]"):
         conv_vae([784])
+    with pytest.raises(ValueError, match="channels first"):
+        conv_vae([8, 8, 3])
     with pytest.raises(ValueError, match=r"shape \[1, 4, 6\], but got \[2, 1, 6, 4\]"):
         conv_vae([1, 4, 6]).encode(torch.zeros(2, 1, 6, 4))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,44 @@ def test_a_model_with_all_its_layers_takes_bare_loaders():
     datamodule, model = ready(data()), Mixture(test_samples=4)
     quiet_trainer(max_epochs=1).fit(model, datamodule.train_dataloader(), datamodule.val_dataloader())
     assert quiet_trainer().test(model, datamodule.test_dataloader(), verbose=False)[0]["test/nll"] < 6
+
+
+def test_half_precision_is_scored_in_float32_and_trains_on():
+    model = Mixture(test_samples=50)
+    half = scores(model, precision="bf16-true")
+    assert model.logits.dtype == torch.bfloat16
+    quiet_trainer(max_steps=1, precision="bf16-true").fit(deepcopy(model), data())
+    assert not model.logits.is_inference()
+    assert half == pytest.approx(scores(model.float()), abs=1e-5)
+
+
+class Normed(Mixture):
+    def __init__(self, norm: nn.Module, **options):
+        super().__init__(k=3, **options)
+        self.norm = norm
+
+    def encode(self, images):
+        return self.norm(images)
+
+    def decode(self, latent):
+        return self.dropout(latent).sigmoid()
+
+
+def test_fixed_options_and_modules_stay_out_of_a_checkpoint():
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Normed(nn.BatchNorm1d(6), test_samples=7), data())
+    trainer.save_checkpoint("model.ckpt")
+    loaded = Normed.load_from_checkpoint("model.ckpt", norm=nn.BatchNorm1d(6), weights_only=True)
+    assert (loaded.k, loaded.test_samples) == (3, 7)
+
+
+def test_drawing_uses_no_dropout_and_changes_no_statistics():
+    model = Normed(nn.BatchNorm1d(6))
+    model.use_spec(ready(data()).spec)
+    model.sample(3)
+    torch.testing.assert_close(model.reconstruct(images()), images().sigmoid())
+    assert model.norm.training
+    assert not model.norm.running_mean.any()
 
 
 @pytest.mark.parametrize(

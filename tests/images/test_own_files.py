@@ -59,16 +59,24 @@ def test_each_split_has_files_of_its_own():
     assert_same_data(BinarizedArrayDataModule("train.npz", "test set.npz", val="x.npy", val_labels="y.npy"))
 
 
+def test_one_hot_labels_are_classes_and_notes_are_passed_over():
+    notes = {"label_names": ["a", "b", "c"], "meta": {"year": 2020}, "test_fraction": 0.2}
+    for part in SIZES:
+        np.savez(part, images=IMAGES[part], labels=np.eye(3)[LABELS[part]], **notes)
+    assert_same_data(BinarizedArrayDataModule("train.npz", "test.npz", val="val.npz"))
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
         ({"a": IMAGES["train"], "b": IMAGES["train"]}, r"one array of images, but holds 'a' \(9, 3, 3\), 'b'"),
         ({"x_test": IMAGES["test"]}, "no array for the train split"),
         ({"x": IMAGES["train"], "y": LABELS["test"]}, "9 images but 5 labels"),
-        ({"x": IMAGES["train"], "y": np.eye(9)}, "one whole number per image"),
+        ({"x": IMAGES["train"], "y": np.ones((9, 2))}, "one whole number per image"),
         ({"x": IMAGES["train"], "y": np.full(9, 0.5)}, "one whole number per image"),
         ({"x": IMAGES["train"], "y": LABELS["train"], "targets": LABELS["train"]}, "one array of labels"),
-        ({"x": np.array([{}], object)}, "no whole .npz file"),
+        ({"x": np.array([{}], object)}, "not a complete .npz file"),
+        ({"images": IMAGES["train"], "train_labels": np.eye(9)}, "one array of images"),
         ({}, "no array for the train split"),
     ],
 )
@@ -83,7 +91,7 @@ def test_a_damaged_archive_is_refused():
     whole = Path("data.npz").read_bytes()
     for content in (b"", whole[:-30], whole[:90] + b"damage" + whole[96:]):
         Path("data.npz").write_bytes(content)
-        with pytest.raises(ValueError, match=r"no whole \.npz file"):
+        with pytest.raises(ValueError, match=r"not a complete \.npz file"):
             BinarizedArrayDataModule("data.npz").setup("fit")
 
 
@@ -121,3 +129,9 @@ def test_fashion_mnist_and_mnist_are_told_apart(real_data):
     for datamodule, name in ((fashion, "Fashion-MNIST"), (digits, "MNIST")):
         assert (datamodule.spec["protocol"]["dataset"], datamodule.spec["protocol"]["benchmark"]) == (name, True)
     assert ready(BinarizedMNISTDataModule("data/fashion-mnist", download=False)).spec["protocol"]["dataset"] != "MNIST"
+
+
+@pytest.mark.real_data
+def test_digits_are_refused_as_fashion(real_data):
+    with pytest.raises(ValueError, match="belongs to MNIST"):
+        ready(BinarizedFashionMNISTDataModule(real_data / "MNIST", download=False), "test")
