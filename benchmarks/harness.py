@@ -137,7 +137,7 @@ def _start(side: Side, arguments: Mapping[str, Any]) -> Iterator[Callable[[Any],
     command = [
         side.python,
         "-c",
-        f"from benchmarks.harness import _configure_datasets; _configure_datasets({far.fileno()})",
+        f"from benchmarks.harness import _answer_requests; _answer_requests({far.fileno()})",
     ]
     # Leaving the block closes our end first, which tells the side to exit.
     with subprocess.Popen(command, cwd=ROOT, pass_fds=[far.fileno()], stdout=sys.__stderr__), near:
@@ -154,7 +154,7 @@ def _start(side: Side, arguments: Mapping[str, Any]) -> Iterator[Callable[[Any],
         yield ask
 
 
-def _configure_datasets(handle: int) -> None:
+def _answer_requests(handle: int) -> None:
     connection = Connection(handle)
     setup, arguments = connection.recv()
     module, _, function = setup.partition(":")
