@@ -13,9 +13,18 @@ from batchwell.run_settings import run_settings
 
 log = logging.getLogger(__name__)
 
-_HEADLINES = ("nll", "per", "gap", "accuracy")
+_HEADLINES = ("nll", "per", "wer", "gap", "accuracy")
 # What decides a score's meaning, besides the examples and the departures.
-_SCORING_RULES = ("dataset", "release", "binarization", "scoring", "scored_phones", "top_k", "split_size")
+_SCORING_RULES = (
+    "dataset",
+    "release",
+    "binarization",
+    "scoring",
+    "scored_phones",
+    "text_normalization",
+    "top_k",
+    "split_size",
+)
 _UNCHECKED = "Version 0.1.0 wrote these scores, and did not check every condition of the benchmark."
 
 

@@ -58,6 +58,15 @@ BENCHMARKS = {
             Figure("CNN with CTC", 0.182, "Zhang et al. 2016, quoted second-hand"),
         ],
     ),
+    "AN4": Benchmark(
+        "wer",
+        {"val": {}, "test": {}},
+        [
+            Figure("Kaldi's monophones, with a lexicon and a language model", 0.1061, "Kaldi's AN4 recipe"),
+            Figure("ESPnet", 0.076, "ESPnet's AN4 recipe"),
+            Figure("Kaldi's best triphones, with a lexicon and a language model", 0.0595, "Kaldi's AN4 recipe"),
+        ],
+    ),
     "YouTube-8M": Benchmark(
         "gap",
         {"val": {"top_k": 20}, "test": {"top_k": 20}},

@@ -5,7 +5,17 @@ from typing import Any
 
 # Options that change no score, or whose effect the protocol or the record of training holds.
 _INCIDENTAL = {
-    *("seed", "seed_everything", "data_dir", "cache_dir", "default_root_dir", "download", "mirrors", "storage_options"),
+    *(
+        "seed",
+        "seed_everything",
+        "data_dir",
+        "audio_dir",
+        "cache_dir",
+        "default_root_dir",
+        "download",
+        "mirrors",
+        "storage_options",
+    ),
     *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
     *("eval_batch_size", "eval_seed", "val_samples", "test_samples", "scoring", "top_k", "predict", "predict_files"),
     *("accelerator", "devices", "num_nodes", "strategy", "deterministic", "benchmark", "num_sanity_val_steps"),

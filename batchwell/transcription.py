@@ -1,4 +1,4 @@
-"""From a checkpoint and a recording to its phones."""
+"""From a checkpoint and a recording to its symbols."""
 
 import pickle
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch
 from batchwell.batch import Ragged
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.front_end import FrontEnd, repeat_steps
+from batchwell.datamodules.speech.signal_cache import normalized_alone
 from batchwell.models.acoustic import AcousticModel
 from batchwell.models.frame_classifier import FrameClassifier
 from batchwell.models.speech_ctc import SpeechCTC
@@ -27,7 +28,7 @@ def transcribe(
     transforms: Sequence[Transform] | None = None,
     device_transforms: Sequence[Transform] | None = None,
 ) -> list[str]:
-    """Returns the phones of a recording. The checkpoint holds the feature options, statistics and symbols.
+    """Returns the phones, characters or words of a recording. The checkpoint holds all the options that it needs.
 
     Args:
         checkpoint: A checkpoint of `SpeechCTC` or `FrameClassifier` or, for many recordings, the loaded model.
@@ -45,9 +46,14 @@ def transcribe(
     normalization = [Normalize(**spec["statistics"])] if spec["statistics"] else []
     steps = Compose([*normalization, *(transforms or ()), Pad(), *(device_transforms or ())])
 
-    features = Ragged.from_list([FrontEnd(**options)(read_audio(path, options["sample_rate"]), path)])
+    front_end = FrontEnd(**options)
+    samples = read_audio(path, front_end.sample_rate)
+    features = front_end(samples, path)
+    if spec["feature_options"]["normalize"] == "speaker":
+        features = normalized_alone(features)
+    field, sound = ("waveform", samples.clip(-1, 1)) if front_end.gives_waveform else ("features", features)
     index = torch.zeros(1, dtype=torch.int64)
-    batch = steps({"features": features.to(model.device), "index": index, "id": [path.name]}, Noise(index))
+    batch = steps({field: Ragged.from_list([sound]).to(model.device), "index": index, "id": [path.name]}, Noise(index))
     was_training = model.training
     try:
         with torch.no_grad():

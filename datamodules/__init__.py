@@ -18,7 +18,7 @@ from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget, Plan
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.slots import SlotDataModule
-from batchwell.datamodules.speech import FuelSpeechDataModule, SpeechDataModule
+from batchwell.datamodules.speech import AN4DataModule, FuelSpeechDataModule, SpeechDataModule
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray, gather_ragged
 from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.datamodules.storage.folders import data_folder
@@ -26,6 +26,7 @@ from batchwell.datamodules.timit import TIMITDataModule
 from batchwell.datamodules.youtube8m import YouTube8MDataModule
 
 __all__ = [
+    "AN4DataModule",
     "ArrayWriter",
     "BaseDataModule",
     "BatchDataset",

@@ -1,4 +1,4 @@
-"""What the speech models share: an encoder, a label score for each frame, and the phone error rate."""
+"""What the speech models share: an encoder, a label score for each frame, and the error rates."""
 
 import math
 from abc import abstractmethod
@@ -14,7 +14,11 @@ from batchwell.batch import Batch, Ragged, num_examples
 from batchwell.frames import padded_size, without_padding
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
+from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
+from batchwell.spelling import Units, join_symbols, split_symbols
+
+MAX_TRAINING_FRAMES = 12_000  # unless max_frames shows that the machine has room for more
 
 
 class AcousticModel(ReferenceModel):
@@ -34,9 +38,9 @@ class AcousticModel(ReferenceModel):
     """
 
     num_blanks = 0  # the outputs that follow the phones
-    scored_fields: tuple[str, ...] = ("phonemes",)
+    scored_fields: tuple[str, ...] = ("phonemes", "text")
     scoring_options = ("scoring",)
-    scoring_members = ("score",)
+    scoring_members = ("score", "references")
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class AcousticModel(ReferenceModel):
         for name, size in {"hidden_size": hidden_size, "num_layers": num_layers, "channels": channels}.items():
             whole_number(name, size)
         self.save_hyperparameters(ignore="spec")
+        self._last_batch_had_loss = True
         self.use_spec(spec)
 
     @abstractmethod
@@ -65,6 +70,11 @@ class AcousticModel(ReferenceModel):
         """The terms whose mean is the loss."""
 
     def needs(self, spec: Spec) -> dict[str, Any]:
+        if "waveform" in spec["fields"] and "features" not in spec["fields"]:
+            raise ValueError(
+                f"{type(self).__name__} takes features, but the data gives a waveform. Set features='fbank', or add "
+                "a transform that makes them, such as Fbank(field='waveform')."
+            )
         shape = self.field(spec, "features")["shape"]
         self.field(spec, "phonemes")
         if "phones" not in spec:
@@ -72,6 +82,7 @@ class AcousticModel(ReferenceModel):
         return {
             "frames of shape": shape[1:],
             "phones": spec["phones"],
+            "units": spec.get("units", "symbols"),
             "scored phones": spec.get("scored_as"),
             "the transforms": [step for step in spec.get("feature_steps", ()) if step["options"]],
         }
@@ -92,9 +103,26 @@ class AcousticModel(ReferenceModel):
         self.output = nn.Linear(self.encoder.output_size, len(self.phones) + self.num_blanks)
         self.error_rate = PhoneErrorRate(self.phones, spec.get("scored_as"), options["scoring"])
         self.mean_loss = MeanMetric()
+        self.units: Units = spec.get("units", "symbols")
+        if self.units != "symbols":
+            self.word_error_rate, self.character_error_rate = ErrorRate(), ErrorRate()
+        self.monitor = self._monitor()
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        data = getattr(self._datamodule(), "spec", {}) if stage == "fit" else {}
+        longest, budget = data.get("longest_training_frames", 0), data.get("max_frames") or 0
+        if longest > (limit := max(MAX_TRAINING_FRAMES, budget)):
+            raise ValueError(
+                f"The longest training utterance has {longest:,} frames, and {type(self).__name__} trains on at most "
+                f"{limit:,}, to bound its memory. Cut it into segments, leave it out with max_seconds or, if the "
+                "machine has the memory, raise max_frames to its length."
+            )
 
     @property
     def protocol(self) -> dict[str, Any]:
+        if self.units != "symbols":
+            return {"decoding": "best path"}
         scored = {symbol for symbol in self.error_rate.scored_as if symbol}
         return {"scoring": self.hparams["scoring"], "scored_phones": len(scored), "decoding": "best path"}
 
@@ -107,6 +135,7 @@ class AcousticModel(ReferenceModel):
     def loss(self, batch: Batch) -> Tensor:
         """The training loss of a batch."""
         losses = self.losses(self(batch), batch)
+        self._last_batch_had_loss = len(losses) > 0
         return losses.sum() / max(len(losses), 1)
 
     def decode(self, logits: Ragged) -> list[list[int]]:
@@ -118,27 +147,51 @@ class AcousticModel(ReferenceModel):
         """The symbols of each sequence of labels."""
         return [[self.phones[label] for label in labels] for labels in sequences]
 
+    def references(self, batch: Batch) -> list[list[Any]]:
+        """Each utterance's labels. If some of its symbols have no label, its symbols are given instead."""
+        labels = [each.tolist() for each in without_padding(batch, "phonemes").to("cpu").to_list()]
+        known = {*self.phones}
+        for row, text in enumerate(batch.get("text", ())):
+            if not known.issuperset(symbols := split_symbols(text, self.units)):
+                labels[row] = symbols
+        return labels
+
     def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
         """Adds a batch to the scores of `val` or `test`."""
-        references = [labels.tolist() for labels in without_padding(batch, "phonemes").to("cpu").to_list()]
-        self.error_rate.update(self.decode(logits), references)
+        pair = self.decode(logits), self.references(batch)
+        if self.units == "symbols":
+            self.error_rate.update(*pair)
+        else:
+            self.word_error_rate.update(*map(self._tokens, pair))
+            self.character_error_rate.update(*map(self._texts, pair))
         self.mean_loss.update(self.losses(logits, batch))
-        self.log(f"{stage}/per", self.error_rate, prog_bar=True, batch_size=logits.batch_size)
+        for name, rate in self._rates().items():
+            self.log(f"{stage}/{name}", rate, prog_bar=True, batch_size=logits.batch_size)
         self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
 
     def training_step(self, batch: Batch) -> Tensor:
         loss = self.loss(batch)
-        self.log_training_loss(loss, num_examples(batch["features"]))
+        if self._last_batch_had_loss:
+            self.log_training_loss(loss, num_examples(batch["features"]))
         return loss
 
     def validation_step(self, batch: Batch) -> None:
         self.score(self(batch), batch, "val")
 
-    def test_step(self, batch: Batch) -> None:
-        self.score(self(batch), batch, "test")
+    def test_step(self, batch: Batch) -> dict[str, Any]:
+        """Also returns the words or phones that were compared, for `ErrorWriter`."""
+        self.score(logits := self(batch), batch, "test")
+        return {"hypothesis": self._tokens(self.decode(logits)), "reference": self._tokens(self.references(batch))}
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_intervals("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_intervals("test")
 
     def predict_step(self, batch: Batch) -> dict[str, Any]:
-        return {"phones": self.spell(self.decode(self(batch)))}
+        labels = self.decode(self(batch))
+        return {"phones": self.spell(labels)} if self.units == "symbols" else {"text": self._texts(labels)}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
@@ -152,3 +205,28 @@ class AcousticModel(ReferenceModel):
             optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / max(epochs, 1))) / 2
         )
         return [optimizer], [cosine]
+
+    def _monitor(self) -> tuple[str, Literal["min", "max"]]:
+        name, mode = self.monitor
+        return f"val/{next(iter(self._rates()))}" if name in ("val/per", "val/wer") else name, mode
+
+    def _rates(self) -> dict[str, ErrorRate]:
+        if self.units == "symbols":
+            return {"per": self.error_rate}
+        return {"wer": self.word_error_rate, "cer": self.character_error_rate}
+
+    def _texts(self, sequences: list[list[Any]]) -> list[str]:
+        spelled = ([each if isinstance(each, str) else self.phones[each] for each in labels] for labels in sequences)
+        return [join_symbols(symbols, self.units) for symbols in spelled]
+
+    def _tokens(self, sequences: list[list[Any]]) -> list[list[str]]:
+        if self.units == "symbols":
+            return [self.error_rate.tokens(labels) for labels in sequences]
+        return [text.split() for text in self._texts(sequences)]
+
+    def _log_intervals(self, stage: str) -> None:
+        logger = None if stage == "test" else False  # they would crowd the learning curves
+        for name, rate in self._rates().items():
+            if rate.update_called:
+                bounds = dict(zip((f"{stage}/{name}_ci_low", f"{stage}/{name}_ci_high"), rate.interval(), strict=True))
+                self.log_dict(bounds, logger=logger, sync_dist=True, reduce_fx="max")  # equal on all ranks

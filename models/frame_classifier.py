@@ -20,7 +20,7 @@ class FrameClassifier(AcousticModel):
     """
 
     monitor = ("val/accuracy", "max")
-    scored_fields = ("phonemes", "frame_labels")
+    scored_fields = ("phonemes", "text", "frame_labels")
 
     def needs(self, spec: Spec) -> dict[str, Any]:
         needs = super().needs(spec)

@@ -1,4 +1,4 @@
-"""Phone recognition with connectionist temporal classification."""
+"""Speech recognition with connectionist temporal classification."""
 
 import warnings
 
@@ -9,12 +9,15 @@ from batchwell.batch import Batch, Ragged
 from batchwell.frames import without_padding
 from batchwell.models.acoustic import AcousticModel
 
+MAX_SCORED_LATTICE = 1 << 27  # frames times states; each takes four bytes
+
 
 class SpeechCTC(AcousticModel):
     """An LSTM or convolutional encoder, trained with CTC and decoded by the best path.
 
-    The blank follows the last phone. It logs `per`, the phone error rate as a fraction, and `loss`, the mean over
-    utterances of the negative log-likelihood in nats per phone.
+    The blank follows the last symbol. It logs error rates as fractions: `per` for phones, or `wer` and `cer` for
+    characters and words. `loss` is the negative log-likelihood in nats per symbol, averaged over the utterances that
+    have enough frames for their labels.
     """
 
     monitor = ("val/per", "min")
@@ -30,14 +33,24 @@ class SpeechCTC(AcousticModel):
         num_frames, num_labels, needed, unknown = counts
         if unknown.any():
             raise ValueError(f"phonemes must be from 0 to {blank - 1}. Remove AddBoundaries, or what else shifts them.")
-        for row in (needed > num_frames).nonzero().flatten().tolist():
+        is_short = needed > num_frames
+        is_long = (num_frames * (2 * num_labels + 1) > MAX_SCORED_LATTICE) & ~is_short & (not self.training)
+        for row in (is_short | is_long).nonzero().flatten().tolist():
+            name = batch["id"][row] if "id" in batch else row
             warnings.warn(
-                f"Utterance {batch['id'][row] if 'id' in batch else row} has {num_frames[row]} frames, but CTC needs "
-                f"{needed[row]} for its labels, so it adds nothing to the loss. Subsample less, or check its text.",
+                f"Utterance {name} has {num_frames[row]} frames, but CTC needs {needed[row]} for its labels, so it is "
+                "left out of the loss. Subsample less, or check its text."
+                if is_short[row]
+                else f"Utterance {name} is left out of the loss, which would take too much memory. Its errors count.",
                 stacklevel=1,
             )
+        if not (kept := ~(is_short | is_long)).all():
+            if not kept.any():
+                return logits.values[:0, 0].float()  # still a part of the graph, as DDP requires
+            logits, labels = logits.select(kept), labels.select(kept)
+            num_frames, num_labels = num_frames[kept], num_labels[kept]
         log_probabilities = logits.map(lambda values: values.float().log_softmax(1)).to_padded()[0].transpose(0, 1)
         losses = torch.nn.functional.ctc_loss(
-            log_probabilities, labels.values, num_frames, num_labels, blank, reduction="none", zero_infinity=True
+            log_probabilities, labels.values, num_frames, num_labels, blank, reduction="none"
         )
         return torch.div(losses, labels.lengths.clamp(min=1))

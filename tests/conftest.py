@@ -3,12 +3,17 @@ import logging
 import os
 import shutil
 import socket
+import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from batchwell.datamodules.storage import retries
 from batchwell.synthetic import write_timit
+from tests.mirrors import Mirrors
 
 # Tests share few cores with one another and with the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -77,3 +82,16 @@ def corpora(tmp_path_factory):
     from tests.promises.jobs import write_corpora
 
     return write_corpora(tmp_path_factory.mktemp("corpora"))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirrors) as server:
+        server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.waits = waits
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

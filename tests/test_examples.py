@@ -45,6 +45,18 @@ def test_torchvision_transform():
     assert not torch.equal(images, plain)
 
 
+def test_speech_from_hugging_face():
+    batch = run("speech_from_hugging_face")["batch"]
+    assert sorted(zip(batch["speaker"], batch["text"], strict=True)) == [("a", "hello world"), ("b", "it's me")]
+
+
+def test_speech_from_lhotse():
+    example = run("speech_from_lhotse")
+    for cut, found in zip(example["cuts"], example["data"].train_dataset, strict=True):
+        assert np.array_equal(found["waveform"], cut.load_audio()[0])
+        assert found["text"] == cut.supervisions[0].text
+
+
 def test_hugging_face():
     assert run("hugging_face")["scores"]["test/accuracy"] > 0.95
 

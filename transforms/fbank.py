@@ -42,6 +42,7 @@ class Fbank(BatchTransform):
         field: str = "audio",
     ) -> None:
         self.num_bins, self.energy, self.sample_rate, self.field = num_bins, energy, sample_rate, field
+        self.frame_ms, self.hop_ms = frame_ms, hop_ms
         self.frame_size, self.hop_size = int(sample_rate * frame_ms / 1000), int(sample_rate * hop_ms / 1000)
         if num_bins < 1 or self.frame_size < 2 or self.hop_size < 1:
             raise ValueError(

@@ -3,6 +3,7 @@
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
 from batchwell.callbacks.curves import CurveWriter
 from batchwell.callbacks.divergence import StopOnNaN
+from batchwell.callbacks.errors import ErrorWriter
 from batchwell.callbacks.exact_resume import ExactResume
 from batchwell.callbacks.kaggle import KaggleWriter
 from batchwell.callbacks.pictures import PictureWriter
@@ -12,6 +13,7 @@ from batchwell.callbacks.results import ResultsWriter
 __all__ = [
     "BestCheckpoint",
     "CurveWriter",
+    "ErrorWriter",
     "ExactResume",
     "KaggleWriter",
     "LastCheckpoint",

@@ -1,6 +1,5 @@
 """Streaming predictions to one file, from any number of ranks."""
 
-import filecmp
 import json
 import logging
 import pickle
@@ -15,8 +14,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.batch import Ragged, Sparse
+from batchwell.callbacks.outputs import write_output
 from batchwell.callbacks.protocol import is_cut_short
-from batchwell.files import keep_copy, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -83,14 +82,9 @@ class PredictionWriter(Callback):
             if not trainer.is_global_zero:
                 deque(texts, maxlen=0)  # every rank takes part in each round
                 return
-            path = self._path(trainer)
-            if (is_trial := is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)) and path.exists():
-                path = path.with_suffix(f".trial{path.suffix}")
-            with write_whole(path) as partial:
-                with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(chain([f"{self.header}\n"] if self.header else [], texts))
-                if not is_trial and path.exists() and not filecmp.cmp(path, partial, shallow=False):
-                    log.warning("These predictions differ from the earlier ones, which are now in %s.", keep_copy(path))
+            is_trial = is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)
+            lines = chain([f"{self.header}\n"] if self.header else [], texts)
+            path = write_output(self._path(trainer), lines, "predictions", is_trial=is_trial)
         if is_trial:
             log.warning("limit_predict_batches leaves examples out of %s.", path)
         trainer.print(f"\nPredictions are in {path}")

@@ -14,6 +14,7 @@ from batchwell.datamodules.options import Split
 from batchwell.models.base import ReferenceModel
 from batchwell.plain import without_numpy
 from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
+from batchwell.results import UNCERTAINTIES
 from batchwell.training.record import count_trained_on, record_of, steps_of
 from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures
@@ -42,7 +43,7 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
     departures += [*rules.pop("departures", ()), *_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)]
     protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
     departures += _metric_departures(protocol, model, split, scores)
-    measured = {name: value for name, value in scores.items() if not name.endswith("_stderr")}
+    measured = {name: value for name, value in scores.items() if not name.endswith(UNCERTAINTIES)}
     departures += [f"{name} is {value}." for name, value in measured.items() if not math.isfinite(value)]
     departures += [IN_TRAINING + each for each in _training_departures(stages, protocol) if each not in departures]
     if not departures and protocol.get("dataset") not in BENCHMARKS:

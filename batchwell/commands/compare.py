@@ -12,7 +12,7 @@ from typing import Any
 from batchwell.cli import COMMANDS
 from batchwell.commands.saved_config import is_saved_config, read_config
 from batchwell.comparison import Run, compare
-from batchwell.results import Results
+from batchwell.results import UNCERTAINTIES, Results
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _markdown(table: dict[str, Any]) -> str:
     notes = [*table["set_apart_because"], *table["departures"]]
     parts += ["\n".join(f"- {_text(note)}" for note in notes)] if notes else []
     metrics = sorted(
-        {name for row in rows for name in row["metrics"] if not name.endswith("_stderr")},
+        {name for row in rows for name in row["metrics"] if not name.endswith(UNCERTAINTIES)},
         key=lambda name: (name != table["metric"], name),
     )
     header = [*map(_text, [*rows[0]["settings"], *metrics]), "runs", "folder"]

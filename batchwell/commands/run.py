@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
 from batchwell.callbacks.curves import CurveWriter
 from batchwell.callbacks.divergence import StopOnNaN
+from batchwell.callbacks.errors import ErrorWriter
 from batchwell.callbacks.exact_resume import ExactResume
 from batchwell.callbacks.logs import SettingsLogger
 from batchwell.callbacks.pictures import PictureWriter
@@ -115,7 +116,8 @@ class RunCLI(BatchwellCLI):
             text = with_header(config_text(self.parser.settings(self.config, skip_none=False, skip_validation=True)))
             self._opening = _AfterFirstStep(lambda: self.folder.open(text, self.checkpoint, self._stale))
             rest.append(self._opening)
-        return first, [*rest, ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter()]
+        writers = [ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter(), ErrorWriter()]
+        return first, [*rest, *writers]
 
     def _loggers(self) -> list[Logger]:
         loggers: list[Logger] = []

@@ -24,8 +24,11 @@ _OUTPUTS = (
     *(f"checkpoints/{name}{kind}.ckpt" for name in ("last", "best") for kind in ("", ".previous*")),
     *("checkpoints/.last.partial", "checkpoints/.best.partial"),
     *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves", "batch")),
-    *(f"predictions{kind}.jsonl" for kind in ("", ".previous*", ".trial")),
-    *(f"submission{kind}.csv" for kind in ("", ".previous*", ".trial")),
+    *(
+        name.format(kind)
+        for name in ("predictions{}.jsonl", "submission{}.csv", "errors{}.txt")
+        for kind in ("", ".previous*", ".trial")
+    ),
     *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
     *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json"),
 )

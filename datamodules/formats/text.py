@@ -25,16 +25,20 @@ def open_file(path: Path, mode: str = "rb", **text_options: str) -> Iterator[IO[
             raise ValueError(f"{path} is damaged, or not packed as its name says ({error}). Replace it.") from error
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yields each line that is not blank, stripped, with its number from 1."""
+def read_raw_lines(path: Path) -> Iterator[str]:
+    """Yields every line as it is, but for its kind of line ending."""
     with open_file(path, "rt", encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise ValueError(
                     f"{path}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
                 )
-            if text := line.strip():
-                yield number, text
+            yield line
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yields each line that is not blank, stripped, with its number from 1."""
+    return ((number, text) for number, line in enumerate(read_raw_lines(path), start=1) if (text := line.strip()))
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:

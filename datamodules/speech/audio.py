@@ -1,114 +1,138 @@
-"""Reads RIFF, NIST SPHERE, FLAC and whatever else libsndfile knows, by content and not by extension."""
+"""Reads a recording, or a part of one, as mono samples at a chosen rate."""
 
-import os
-import re
-from math import gcd
+import logging
+from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from soundfile import SoundFile
+from batchwell.datamodules.speech.sound_file import OpenSound, open_sound, read_blocks, truncated
+
+log = logging.getLogger(__name__)
 
 MAX_SECONDS = 30 * 60
-MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 4_000, 384_000
-_BLOCK_SAMPLES = 1 << 20
-_SPHERE_HEADER_BYTES = 1024
-# Programs that write to a pipe cannot go back to fill in a size, and leave one of about 2 or 4 GiB.
-_UNKNOWN_RIFF_SIZE = 0x7FFF_0000
+_FULL_LENGTH_RATE = 96_000  # at higher rates the limit is shorter, so that it takes the same memory
+_RUN_UP_SAMPLES = 1 << 16
+_ROUNDING_S, _OVERRUN_S = 0.01, 0.1
+
+Samples = NDArray[np.float32]
 
 
 class IncompleteCorpusError(ValueError):
     """A split is there but lacks a file. Unlike a split that is absent, it is never passed over."""
 
 
-def read_audio(
-    path: Path, sample_rate: int, *, offset: float = 0.0, duration: float | None = None, exact_rate: bool = False
-) -> NDArray[np.float32]:
-    """Returns a recording as mono samples in [-1, 1]. Channels are averaged, and other rates are resampled.
+class Clip(NamedTuple):
+    """Some audio in a file.
+
+    Attributes:
+        path: The file.
+        offset: Where it starts. With None, a `duration` that is the file's own, but for rounding, means all of it.
+        duration: How long it lasts; None means to the end.
+        channel: The channel, from 0; None averages them.
+        in_samples: Whether `offset` and `duration` count the file's samples, and not seconds.
+    """
+
+    path: str
+    offset: float | None = None
+    duration: float | None = None
+    channel: int | None = None
+    in_samples: bool = False
+
+
+def read_clip(clip: Clip, sample_rate: int, *, exact_rate: bool = False) -> tuple[Samples, list[str]]:
+    """Returns mono samples on the scale of [-1, 1], and what the user should know of them, each as "it has ...".
 
     Args:
-        path: The file.
+        clip: What to read.
         sample_rate: The rate wanted, in Hz.
-        offset: The seconds to skip.
-        duration: The seconds to read, by default all the rest.
         exact_rate: Whether to refuse another rate, as when labels count samples.
     """
-    import soundfile
-
-    with path.open("rb", buffering=0) as file:
-        head = file.read(_SPHERE_HEADER_BYTES)
-        sphere_header = head if head.startswith(b"NIST_1A") else b""
-        if re.search(rb"sample_coding[^\n]*shorten", sphere_header):
-            raise ValueError(f"{path} is SPHERE compressed with shorten. Convert it first: sph2pipe -f wav IN OUT.")
-        file.seek(0)
-        try:
-            # By descriptor, as soundfile would otherwise trust an extension such as .raw. It closes its own copy.
-            with soundfile.SoundFile(os.dup(file.fileno())) as sound:
-                _check_header(path, sound, sphere_header)
-                samples, rate = _read_mono(path, sound, offset, duration), sound.samplerate
-        except soundfile.LibsndfileError as error:
+    with open_sound(clip.path) as sound:
+        rate, (start, count) = sound.file.samplerate, _span(clip, sound)
+        if exact_rate and rate != sample_rate:
             raise ValueError(
-                f"{path} is damaged or is not audio ({error.error_string}). Expected WAV, FLAC or NIST SPHERE."
-            ) from None
-    if exact_rate and rate != sample_rate:
-        raise ValueError(f"{path} has {rate:,} Hz, but its labels count samples at {sample_rate:,} Hz. Resample it.")
+                f"{clip.path} has {rate:,} Hz, but its labels count samples at {sample_rate:,} Hz. Resample it."
+            )
+        if count / rate > (limit := MAX_SECONDS * min(_FULL_LENGTH_RATE / max(rate, sample_rate), 1)):
+            raise ValueError(
+                f"{clip.path} gives {count / rate:,.0f} s of audio; at {max(rate, sample_rate):,} Hz an utterance may "
+                f"last {limit:,.0f} s. Split it, or leave it out with max_seconds."
+            )
+        samples = _read_mono(clip, sound, start, count)
     if not np.isfinite(samples).all():
-        raise ValueError(f"{path} holds samples that are NaN or infinite. Export the recording again.")
-    return resample(samples, rate, sample_rate)
+        raise ValueError(f"{clip.path} holds samples that are NaN or infinite. Export the recording again.")
+    if rate < sample_rate:
+        sound.notices.append(
+            f"a rate of {rate:,} Hz, which leaves all above {rate // 2:,} Hz empty at sample_rate={sample_rate}"
+        )
+    return resample(samples, Fraction(sample_rate, rate)), sound.notices
 
 
-def resample(samples: NDArray[np.float32], rate: int, new_rate: int) -> NDArray[np.float32]:
-    """Changes the rate of mono samples, with a polyphase filter."""
-    if rate == new_rate:
+def read_audio(
+    path: Path, sample_rate: int, *, offset: float = 0.0, duration: float | None = None, exact_rate: bool = False
+) -> Samples:
+    """Returns the samples of a file, or of `duration` seconds from `offset`, and logs any notices."""
+    samples, notices = read_clip(Clip(str(path), offset, duration), sample_rate, exact_rate=exact_rate)
+    for notice in notices:
+        log.warning("%s has %s.", path, notice)
+    return samples
+
+
+def clip_seconds(clip: Clip) -> float:
+    """How long a clip lasts, whatever the limits."""
+    with open_sound(clip.path) as sound:
+        return float(_span(clip, sound)[1] / sound.file.samplerate)
+
+
+def resample(samples: Samples, ratio: Fraction) -> Samples:
+    """Gives `ratio` times as many samples, rounded up, with a polyphase filter."""
+    if ratio == 1:
         return samples
     from scipy.signal import resample_poly
 
-    common = gcd(rate, new_rate)
-    return np.asarray(resample_poly(samples, new_rate // common, rate // common), dtype=np.float32)
+    return np.asarray(resample_poly(samples, ratio.numerator, ratio.denominator), dtype=np.float32)
 
 
-def _check_header(path: Path, sound: "SoundFile", sphere_header: bytes) -> None:
-    if not MIN_SAMPLE_RATE <= sound.samplerate <= MAX_SAMPLE_RATE:
+def _span(clip: Clip, sound: OpenSound) -> tuple[int, int]:
+    """The first sample and the number of samples."""
+    rate = sound.file.samplerate
+    seconds, unit = sound.length / rate, rate if clip.in_samples else 1
+    offset, duration = (clip.offset or 0) / unit, clip.duration and clip.duration / unit
+    # Writers round their durations, so a segment may reach a little past the end.
+    overruns = offset + (duration or 0) > seconds + _OVERRUN_S
+    if clip.offset is None and duration:
+        if duration >= seconds - _ROUNDING_S or duration == round(seconds, 1):
+            duration = None
+            sound.notices.extend(["less audio than the listed duration, and may be truncated"] * overruns)
+        else:
+            sound.notices.append("more audio than the listed duration, and the rest is left out")
+    elif overruns:
         raise ValueError(
-            f"{path} declares {sound.samplerate:,} Hz; expected {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}."
+            f"{clip.path} lasts {seconds:.2f} s, less than offset {offset:g} plus duration {duration or 0:g}. "
+            "Times count from the start of this file."
         )
-    if not sound.frames:
-        raise ValueError(f"{path} holds no samples. Copy it again, or remove it.")
-    # libsndfile sizes a cut file by what is left of it, and tells only its log.
-    count = re.search(rb"sample_count -i (\d+)", sphere_header)
-    if count and int(count[1]) > sound.frames:
-        raise _truncated(path, sound.frames, int(count[1]), "samples")
-    sizes = re.search(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
-    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_RIFF_SIZE:
-        raise _truncated(path, int(sizes[2]), int(sizes[1]), "bytes of audio")
+    start = min(round(offset * rate), sound.length)
+    return start, min(sound.length - start, sound.length if duration is None else round(duration * rate))
 
 
-def _read_mono(path: Path, sound: "SoundFile", offset: float, duration: float | None) -> NDArray[np.float32]:
-    rate, seconds = sound.samplerate, sound.frames / sound.samplerate
-    # Manifests round their durations, so a segment may reach a little past the end.
-    if offset + (duration or 0) > seconds + 0.1:
-        raise ValueError(f"{path} lasts {seconds:.2f} s, less than offset {offset} plus duration {duration or 0}.")
-    start = min(round(offset * rate), sound.frames)
-    wanted = sound.frames - start if duration is None else min(sound.frames - start, round(duration * rate))
-    if wanted > MAX_SECONDS * rate:
-        raise ValueError(
-            f"{path} declares {wanted / rate:,.0f} s of audio; an utterance may last {MAX_SECONDS:,} s. Split it."
-        )
-    if start:
-        sound.seek(start)
-    # In blocks, so that memory follows the samples that are there and not the header's claim.
-    blocks, done = [np.empty(0, np.float32)], 0
-    while done < wanted:
-        block = sound.read(min(wanted - done, _BLOCK_SAMPLES // sound.channels), dtype="float32", always_2d=True)
-        if not len(block):
-            raise _truncated(path, start + done, sound.frames, "samples")
-        blocks.append(block[:, 0] if sound.channels == 1 else block.mean(1))
-        done += len(block)
+def _read_mono(clip: Clip, sound: OpenSound, start: int, count: int) -> Samples:
+    if not sound.length:
+        raise ValueError(f"{clip.path} holds no samples. Copy it again, or leave it out with min_seconds.")
+    channels = sound.file.channels
+    if clip.channel is not None and clip.channel >= channels:
+        raise ValueError(f"{clip.path} has {channels} channel(s), so no channel {clip.channel}. They count from 0.")
+    if start and count:
+        # These decoders need the frames before a sample to get it right.
+        run_up = min(start, _RUN_UP_SAMPLES) if sound.file.format in ("MP3", "OGG") else 0
+        sound.file.seek(start - run_up)
+        sound.file.read(run_up, "float32")
+    blocks = [np.empty(0, np.float32)]
+    for block in read_blocks(sound.file, count):
+        is_mixed = channels > 1 and clip.channel is None
+        blocks.append(sound.gain * (block.mean(1) if is_mixed else block[:, clip.channel or 0]))
+    if (found := sum(map(len, blocks))) < count:
+        raise truncated(clip.path, start + found, sound.length, "samples")
     return np.concatenate(blocks)
-
-
-def _truncated(path: Path, found: int, declared: int, unit: str) -> ValueError:
-    return ValueError(f"{path} is truncated: it holds {found:,} of the {declared:,} {unit} declared. Copy it again.")

@@ -1,12 +1,9 @@
 """What the speech datamodules share: the feature cache, symbols, statistics and the frame budget."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack, cast
-
-from tqdm.auto import tqdm
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
@@ -15,13 +12,17 @@ from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
-from batchwell.datamodules.speech.cache import VERSION, Statistics, StoredUtterances, Utterance, write_utterances
+from batchwell.datamodules.speech.cache import SplitCache, StoredSplit
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.frame_floor import FrameFloor
 from batchwell.datamodules.speech.front_end import record_steps
 from batchwell.datamodules.speech.phone_sets import PhoneSet, fold
 from batchwell.datamodules.speech.picture import draw_utterances
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.speech.signal_cache import Normalization, Statistics
+from batchwell.datamodules.speech.signals import CachedFeatures
+from batchwell.datamodules.speech.source import Source
+from batchwell.datamodules.storage.cache import digest
+from batchwell.spelling import TextNormalization, Units
 from batchwell.transforms.alignment import PadAlignment
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.pad import Pad
@@ -29,28 +30,16 @@ from batchwell.transforms.pad import Pad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-ClosingRule = Literal["ceiling", "floor"]
+log = logging.getLogger(__name__)
 
+ClosingRule = Literal["ceiling", "floor"]
+Normalize = bool | Literal["speaker"]
+
+_TEXT_OPTIONS = {"units": "symbols", "text_normalization": "verbatim"}  # as in checkpoints that name none
 _NO_TRAINING_SPLIT = (
     "The symbols and statistics come from the training split or from a checkpoint, and there is neither. Add the "
     "training data, pass ckpt_path, or call datamodule.use_saved_spec(model.spec)."
 )
-
-
-class Source(NamedTuple):
-    """Where a split's utterances come from.
-
-    Attributes:
-        files: The files that they are made from. A change to any builds the cache anew.
-        options: All else that decides them, as JSON values.
-        size: Their number.
-        read: Makes them, one by one.
-    """
-
-    files: list[Path]
-    options: Any
-    size: int
-    read: Callable[[], Iterable[Utterance]]
 
 
 class BaseSpeechDataModule(BaseDataModule):
@@ -59,27 +48,33 @@ class BaseSpeechDataModule(BaseDataModule):
     Attributes:
         feature_options: What decides the features; a checkpoint is refused if its own differ.
         phone_set: The TIMIT phone set that labels are folded to, or None to keep the corpus's symbols.
+        units: What a label stands for.
+        text_normalization: What is done to a transcript before it is split into units.
     """
 
     feature_options: dict[str, Any]
     phone_set: PhoneSet | None = None
-    scored_fields = ("phonemes",)
+    units: Units = "symbols"
+    text_normalization: TextNormalization = "verbatim"
+    scored_fields = ("phonemes", "text")
 
     def __init__(
         self,
         max_frames: int | None,
         closing_rule: ClosingRule,
-        normalize: bool,
+        normalize: Normalize,
         alignments: bool,
         pad: bool,
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
         one_of("closing_rule", closing_rule, ("ceiling", "floor"))
+        one_of("normalize", normalize, (True, False, "speaker"))
         self.max_frames = None if max_frames is None else whole_number("max_frames", max_frames)
         self.closing_rule, self.normalize, self.alignments, self.pad = closing_rule, normalize, alignments, pad
         self._from_checkpoint: dict[str, Any] = {}
-        self._training: StoredUtterances | None = None
+        self._training: StoredSplit | None = None
+        self._said: set[str] = set()
 
     @abstractmethod
     def source(self, split: Split) -> Source | None:
@@ -96,6 +91,15 @@ class BaseSpeechDataModule(BaseDataModule):
     def declared_statistics(self) -> Statistics | None:
         """The statistics, if they are known without the training split."""
         return None
+
+    def cached_speeds(self, split: Split) -> list[float]:
+        """The other speeds at which a split's features are needed."""
+        return []
+
+    def make_dataset(self, split: Split, stored: StoredSplit, *, padded: bool) -> SpeechDataset:
+        """The dataset of an open split."""
+        features = CachedFeatures(stored.signals, stored.at_speeds)
+        return SpeechDataset(stored, features, alignments=self.alignments, speakers=False, padded=padded)
 
     def locate(self, split: Split, symbol: str) -> str:
         """Names the place where a symbol first occurs, for a message."""
@@ -114,13 +118,20 @@ class BaseSpeechDataModule(BaseDataModule):
         known = [self._training] if self._training else [self._speech(split).stored for split in self.datasets]
         if not known:
             raise ValueError("The symbols are not known yet. Call prepare_data() and setup(stage) first.")
-        return sorted({symbol for stored in known for symbol in stored.symbols}) or ["<unknown>"]
+        return sorted({symbol for stored in known for symbol in stored.transcripts.symbols}) or ["<unknown>"]
+
+    @property
+    def symbols(self) -> list[str]:
+        """Another name for `phones`, which may be characters or words."""
+        return self.phones
 
     @property
     def statistics(self) -> Statistics | None:
         """The `mean` and `std` that features are normalised by: a checkpoint's, else those of the training split."""
-        own = self._training.statistics if self._training else None
-        return self._from_checkpoint.get("statistics") or self.declared_statistics() or own if self.normalize else None
+        if self.normalize in (False, "speaker"):
+            return None
+        own = self._training.signals.statistics if self._training else None
+        return self._from_checkpoint.get("statistics") or self.declared_statistics() or own
 
     def prepare_data(self) -> None:
         super().prepare_data()
@@ -129,23 +140,16 @@ class BaseSpeechDataModule(BaseDataModule):
                 self.prepare_split("train")
 
     def prepare_split(self, split: Split) -> None:
-        if (source := self.source(split)) is None:
-            return
-
-        def write(folder: Path) -> None:
-            progress = tqdm(source.read(), f"Caching {split} features", source.size, leave=False, mininterval=1)
-            with progress:
-                write_utterances(folder, progress, self._stored_normalization(split))
-
-        self._entry(split, source).build(write)
+        if cache := self._cache(split):
+            cache.build(split)
 
     def load_split(self, split: Split) -> SpeechDataset | None:
         if (stored := self._open(split)) is None:
             return None
-        if self.alignments and stored.positions is None:
+        if self.alignments and stored.transcripts.positions is None:
             raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
         has_host_steps = bool(self.transforms or (split == "train" and self.train_transforms))
-        return SpeechDataset(stored, alignments=self.alignments, padded=self.pad and not has_host_steps)
+        return self.make_dataset(split, stored, padded=self.pad and not has_host_steps)
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
@@ -157,14 +161,18 @@ class BaseSpeechDataModule(BaseDataModule):
                 self._training = self._open("train")
         self._configure_datasets()
         # A split that is open from an earlier stage has its say only when it is used.
-        for split in self.datasets.keys() & splits_of(stage):
-            if reason := self._unknown_symbol(split):
+        for split in (split for split in splits_of(stage) if split in self.datasets):
+            if split == "train" and (reason := self._untrainable_symbol()):
                 raise ValueError(reason)
+            for notice, (count, file) in self._speech(split).stored.signals.notices.items():
+                subject = f"{file} has" if count == 1 else f"{count:,} recordings, such as {file}, have"
+                self._say_once(f"In the {split} split, {subject} {notice}.")
 
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         if "feature_options" not in spec:
             return
-        saved, own = dict(spec["feature_options"]), self._all_feature_options()
+        saved = {**spec["feature_options"], **{name: spec.get(name, usual) for name, usual in _TEXT_OPTIONS.items()}}
+        own = {**self._all_feature_options(), **self._text_options()}
         if spec["phone_set"] and self.phone_set:
             saved["phone_set"], own["phone_set"] = spec["phone_set"], self.phone_set
         if changed := [name for name in {**saved, **own} if saved.get(name) != own.get(name)]:
@@ -181,14 +189,22 @@ class BaseSpeechDataModule(BaseDataModule):
         dataset = self._speech(split)
         if dataset.unusable_reason:
             raise ValueError(dataset.unusable_reason)
+        if split in ("val", "test") and (unseen := self._unseen_symbols(split)):
+            self._say_once(
+                f"The {split} split has {len(unseen)} symbol(s) that training never saw, which count as errors: "
+                f"{', '.join(map(repr, unseen)):.200}. They are in a batch's text, but not in its phonemes."
+            )
         if self.closing_rule == "floor" and self.max_frames is not None:
             return FrameFloor(dataset.lengths, self.max_frames, batch_size)
         return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
-        options = self._all_feature_options()
+        options, train = self._all_feature_options(), self.datasets.get("train")
         return {
             "phones": self.phones,
+            **self._text_options(),
+            "max_frames": self.max_frames,
+            "longest_training_frames": 0 if train is None or train.lengths is None else train.lengths.max(),
             "phone_set": self.phone_set,
             "scored_as": self._from_checkpoint.get("scored_as") or self.scored_as(),
             "feature_options": options,
@@ -198,31 +214,41 @@ class BaseSpeechDataModule(BaseDataModule):
         }
 
     def resume_settings(self) -> dict[str, Any]:
-        stored = self._speech("train").stored
-        positions = digest(stored.positions.array) if self.alignments and stored.positions else None
-        return {"the recordings' digest": digest(stored.checksums), "alignments": positions}
+        _, signals, transcripts, _ = self._speech("train").stored
+        positions = digest(transcripts.positions.array) if self.alignments and transcripts.positions else None
+        return {"the recordings' digest": digest(signals.checksums), "alignments": positions}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
-        draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.phones, self.feature_options)
+        draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.spec)
 
     def _all_feature_options(self) -> dict[str, Any]:
         return {**self.feature_options, "normalize": self.normalize}
 
+    def _text_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _TEXT_OPTIONS}
+
     def _needs_training_split(self) -> bool:
-        needs_statistics = self.normalize and self.declared_statistics() is None
+        needs_statistics = self.normalize not in (False, "speaker") and self.declared_statistics() is None
         return not self._from_checkpoint and (needs_statistics or self.declared_phones() is None)
 
-    def _stored_normalization(self, split: Split) -> Statistics | Literal["own"] | None:
+    def _stored_normalization(self, split: Split) -> Normalization:
+        if self.normalize == "speaker":
+            return "speaker"
         # The other splits are stored as they are, so that their entries do not depend on the training split.
         return self.declared_statistics() or "own" if self.normalize and split == "train" else None
 
-    def _entry(self, split: Split, source: Source) -> CacheEntry:
-        options = [source.options, self.feature_options, self._stored_normalization(split)]
-        return CacheEntry(self.cache_dir, "speech", version=VERSION, sources=source.files, options=options)
+    def _cache(self, split: Split) -> SplitCache | None:
+        if (source := self.source(split)) is None:
+            return None
+        return SplitCache(self.cache_dir, source, self._stored_normalization(split), self.cached_speeds(split))
 
-    def _open(self, split: Split) -> StoredUtterances | None:
-        source = self.source(split)
-        return None if source is None else StoredUtterances(self._entry(split, source).open())
+    def _open(self, split: Split) -> StoredSplit | None:
+        return cache.open() if (cache := self._cache(split)) else None
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and (self.trainer is None or self.trainer.is_global_zero):
+            self._said.add(message)
+            log.warning("%s", message)
 
     def _speech(self, split: Split) -> SpeechDataset:
         return cast(SpeechDataset, self.dataset(split))
@@ -230,23 +256,25 @@ class BaseSpeechDataModule(BaseDataModule):
     def _fold(self, symbol: str) -> str | None:
         return fold(symbol, self.phone_set) if self.phone_set else symbol
 
-    def _unknown_symbol(self, split: Split) -> str | None:
-        known = dict.fromkeys(self.phones)
-        for symbol in self._speech(split).stored.symbols:
-            if (folded := self._fold(symbol)) is not None and folded not in known:
-                return (
-                    f"{self.locate(split, symbol)} has the symbol {folded!r}, which is not among the "
-                    f"{len(known)} of {'the checkpoint' if self._from_checkpoint else 'the training data'}: "
-                    f"{' '.join(known):.400}. Correct it, or train with phones that list it."
-                )
-        return None
+    def _unseen_symbols(self, split: Split) -> list[str]:
+        known = {*self.phones, None}
+        return [symbol for symbol in self._speech(split).stored.transcripts.symbols if self._fold(symbol) not in known]
+
+    def _untrainable_symbol(self) -> str | None:
+        if not (unseen := self._unseen_symbols("train")):
+            return None
+        return (
+            f"{self.locate('train', unseen[0])} has the symbol {self._fold(unseen[0])!r}, which is not among the "
+            f"{len(self.phones)} of {'the checkpoint' if self._from_checkpoint else 'phones'}: "
+            f"{' '.join(self.phones):.400}. Correct it, or train with phones that list it."
+        )
 
     def _configure_datasets(self) -> None:
         numbers: dict[str | None, int] = {phone: number for number, phone in enumerate(self.phones)}
         no_training_split = _NO_TRAINING_SPLIT if self._training is None and self._needs_training_split() else None
         for split in self.datasets:
             dataset = self._speech(split)
-            dataset.configure(
-                {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.stored.symbols}, self.statistics
-            )
-            dataset.unusable_reason = self._unknown_symbol(split) or no_training_split
+            labels = {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.stored.transcripts.symbols}
+            gives_text = self.units != "symbols" or self._unseen_symbols(split)
+            dataset.configure(labels, self.statistics, self.units if gives_text else None)
+            dataset.unusable_reason = self._untrainable_symbol() if split == "train" else no_training_split

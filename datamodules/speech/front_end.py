@@ -1,13 +1,16 @@
 """The way from samples to a model's input, in plain values, so that a checkpoint can repeat it on new audio."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from batchwell.arguments import whole_number
+from batchwell.arguments import one_of, whole_number
+from batchwell.datamodules.speech.audio import Samples, resample
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
 from batchwell.transforms.compose import Transform, step_name
 from batchwell.transforms.fbank import Fbank
@@ -15,39 +18,71 @@ from batchwell.transforms.features import ConvReshape, Deltas, Normalize, Subsam
 from batchwell.transforms.layout import SortByLength
 from batchwell.transforms.pad import Pad
 
-# Each of these keeps exactly its constructor's arguments as attributes, in plain values.
-_REPEATABLE = {step.__name__: step for step in (ConvReshape, Deltas, Normalize, Subsample, WindowFeatures)}
+Features = Literal["fbank", "waveform"]
+
+# Each of these keeps its constructor's arguments as attributes, in plain values.
+_REPEATABLE = {step.__name__: step for step in (ConvReshape, Deltas, Fbank, Normalize, Subsample, WindowFeatures)}
 _STEPS_THAT_KEEP_FEATURES = (FrameLabels, Pad, PadAlignment, SortByLength, UniformAlignment)
 
 
 class FrontEnd:
-    """Filterbanks every 10 ms and, optionally, their deltas and delta-deltas.
+    """Filterbanks every 10 ms and, optionally, their deltas and delta-deltas. A waveform has the same frames, empty.
 
     Attributes:
-        options: The constructor's arguments.
+        options: The constructor's arguments that decide its output.
     """
 
-    def __init__(self, *, sample_rate: int, num_bins: int, energy: bool, deltas: bool) -> None:
-        sample_rate, num_bins = whole_number("sample_rate", sample_rate), whole_number("num_bins", num_bins)
-        self.options = {"sample_rate": sample_rate, "num_bins": num_bins, "energy": energy, "deltas": deltas}
-        self.fbank = Fbank(num_bins, energy=energy, sample_rate=sample_rate)
+    def __init__(
+        self,
+        *,
+        sample_rate: int,
+        features: Features = "fbank",
+        num_bins: int = 40,
+        energy: bool = True,
+        deltas: bool = True,
+    ) -> None:
+        self.sample_rate, num_bins = whole_number("sample_rate", sample_rate), whole_number("num_bins", num_bins)
+        self.gives_waveform = one_of("features", features, get_args(Features)) == "waveform"
+        of_fbank = {"num_bins": num_bins, "energy": energy, "deltas": deltas}
+        self.options = {
+            "sample_rate": self.sample_rate,
+            **({"features": features} if self.gives_waveform else of_fbank),
+        }
+        self.fbank = Fbank(1 if self.gives_waveform else num_bins, energy=energy, sample_rate=self.sample_rate)
         self.deltas = Deltas() if deltas else None
 
-    def __call__(self, samples: NDArray[np.float32], source: object) -> NDArray[np.float32]:
+    def __call__(self, samples: Samples, source: object) -> NDArray[np.float32]:
         """The features `[T, D]` of mono samples, which `source` names in messages."""
-        features = self.fbank.compute(torch.from_numpy(samples))
-        if not len(features):
+        if len(samples) < self.fbank.frame_size:
             raise ValueError(
                 f"{source} has {len(samples)} samples, fewer than the {self.fbank.frame_size} of one frame. "
-                "Remove or replace it."
+                "Remove or replace it, or leave it out with min_seconds."
             )
-        if not features.sum().isfinite():
-            raise ValueError(f"{source} has samples that are NaN or far outside [-1, 1]. Export the recording again.")
+        if self.gives_waveform:
+            return np.empty((int(self.num_frames(len(samples))), 0), np.float32)
+        features = self.fbank.compute(torch.from_numpy(samples))
         return (self.deltas({"features": features[None]})["features"][0] if self.deltas else features).numpy()
 
-    def frame_centers(self, num_frames: int) -> NDArray[np.int64]:
+    def at_speed(self, samples: Samples, speed: float) -> Samples:
+        """The samples played faster or slower, in tempo and pitch alike. They still fill a frame."""
+        if speed == 1:
+            return samples
+        played = resample(samples, _stretch(speed))
+        return np.pad(played, (0, max(self.fbank.frame_size - len(played), 0)))
+
+    def num_frames(self, num_samples: ArrayLike, speed: float = 1) -> NDArray[np.int64]:
+        """The number of frames of so many samples, played at some speed."""
+        stretch = _stretch(speed)
+        played = -(-np.asarray(num_samples) * stretch.numerator // stretch.denominator)
+        return np.asarray(np.maximum(played - self.fbank.frame_size, 0) // self.fbank.hop_size + 1)
+
+    def frame_centers(self, num_samples: int) -> NDArray[np.int64]:
         """The sample at the middle of each frame."""
-        return np.arange(num_frames) * self.fbank.hop_size + self.fbank.frame_size // 2
+        return np.arange(int(self.num_frames(num_samples))) * self.fbank.hop_size + self.fbank.frame_size // 2
+
+
+def _stretch(speed: float) -> Fraction:
+    return Fraction(100, round(100 * speed))
 
 
 def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
@@ -55,11 +90,16 @@ def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
     return [
         {
             "name": step_name(step),
-            "options": dict(vars(step)) if type(step) in _REPEATABLE.values() else None,
+            "options": _arguments(step) if type(step) in _REPEATABLE.values() else None,
         }
         for step in steps
-        if type(step) not in _STEPS_THAT_KEEP_FEATURES and getattr(step, "field", "features") == "features"
+        if type(step) not in _STEPS_THAT_KEEP_FEATURES
+        and getattr(step, "field", "features") in ("features", "waveform")
     ]
+
+
+def _arguments(step: Transform) -> dict[str, Any]:
+    return {name: getattr(step, name) for name in inspect.signature(type(step)).parameters}
 
 
 def repeat_steps(records: Sequence[dict[str, Any]]) -> list[Transform]:

@@ -1,6 +1,7 @@
 """Speech features that were stored for Fuel, in HDF5."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -9,10 +10,12 @@ from crc32c import crc32c
 
 from batchwell.arguments import one_of
 from batchwell.datamodules.options import LoaderOptions, Split
-from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Source
-from batchwell.datamodules.speech.cache import UNALIGNED, Statistics, Utterance
+from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule
 from batchwell.datamodules.speech.fuel_hdf5 import FuelHeader, read_header, read_utterances
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, fold, phones_of
+from batchwell.datamodules.speech.signal_cache import Statistics
+from batchwell.datamodules.speech.source import UNALIGNED, Signal, Source, Transcript
+from batchwell.datamodules.storage.cache import file_stamp
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["dev", "valid", "val"], "test": ["test"], "predict": ["test"]}
 _BOUNDARIES = ("<start>", "<end>", "<stop>", "<s>", "</s>", "<bos>", "<eos>")
@@ -78,7 +81,7 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
     def source(self, split: Split) -> Source | None:
         sizes = self.header.sizes
         if name := next((name for name in _SPLIT_NAMES[split] if sizes.get(name)), None):
-            return Source([self.file], name, sizes[name], lambda: self._read(name))
+            return _FuelSource(self.file, name, sizes[name], self.declared_statistics())
         if split == "val":
             return None
         raise FileNotFoundError(f"{self.file} has no {_SPLIT_NAMES[split][0]} split. The sizes of its own are {sizes}.")
@@ -90,17 +93,37 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
         ]
         return {"dataset": self.file.name, "statistics_from": statistics, "departures": departures}
 
-    def _read(self, name: str) -> Iterator[Utterance]:
-        symbols, statistics = self.header.symbols, self.declared_statistics()
-        is_phone = np.array([symbol.lower() not in _BOUNDARIES for symbol in symbols])
-        for row, (features, labels, positions) in enumerate(read_utterances(self.file, name)):
-            if statistics and len(statistics["mean"]) != features.shape[1]:
+
+@dataclass
+class _FuelSource(Source):
+    file: Path
+    name: str
+    size: int
+    statistics: Statistics | None
+
+    def __len__(self) -> int:
+        return self.size
+
+    def signal_version(self, rows: range | None = None) -> Any:
+        return [file_stamp(self.file), self.name, self.statistics]
+
+    def transcript_version(self) -> Any:
+        return None
+
+    def signals(self, rows: range, speed: float) -> Iterator[Signal]:
+        for features, _, _ in read_utterances(self.file, self.name, rows):
+            if self.statistics and len(self.statistics["mean"]) != features.shape[1]:
                 raise ValueError(
-                    f"{self.file} has {len(statistics['mean'])} means for features {features.shape[1]} wide. "
+                    f"{self.file} has {len(self.statistics['mean'])} means for features {features.shape[1]} wide. "
                     "Set statistics_from='train'."
                 )
+            yield Signal(features, 0, crc32c(features.tobytes()))
+
+    def transcripts(self, rows: Sequence[int], num_samples: Sequence[int]) -> Iterator[Transcript]:
+        symbols = read_header(self.file).symbols
+        is_phone = np.array([symbol.lower() not in _BOUNDARIES for symbol in symbols])
+        for row, (_, labels, positions) in enumerate(read_utterances(self.file, self.name, rows)):
             kept = is_phone[labels]
             if positions is not None:
                 positions = np.append(np.where(kept, kept.cumsum() - 1, UNALIGNED), UNALIGNED)[positions]
-            phones = [symbols[label] for label in labels[kept]]
-            yield Utterance(f"{name}_{row}", features, phones, crc32c(features.tobytes()), positions)
+            yield Transcript(f"{self.name}_{row}", [symbols[label] for label in labels[kept]], positions)

@@ -1,7 +1,7 @@
 """Reads speech features from HDF5, in Fuel's `H5PYDataset` layout or in PyTables groups. It unpickles nothing."""
 
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,17 +52,17 @@ def read_header(path: Path) -> FuelHeader:
         return FuelHeader(symbols, sizes, {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()})
 
 
-def read_utterances(path: Path, split: str) -> Iterator[FuelUtterance]:
-    """Reads and checks the utterances of one split, in the file's order."""
+def read_utterances(path: Path, split: str, rows: Iterable[int]) -> Iterator[FuelUtterance]:
+    """Reads and checks some utterances of one split."""
     num_symbols = len(read_header(path).symbols)
     with _open(path) as file:
         sources = _splits(file)[split]
-        width = None
-        for number in range(len(sources["features"][1])):
+        width = _row(*sources["features"], 0, f"utterance 0 of {split}").shape[-1]
+        for number in rows:
             place = f"utterance {number} of {split}"
             features, labels = (_row(*sources[name], number, place) for name in ("features", "phonemes"))
-            if features.ndim != 2 or not features.size or features.shape[1] != (width := width or features.shape[1]):
-                raise ValueError(f"{place} has features of shape {features.shape}, not [frames, {width or 'width'}]")
+            if features.ndim != 2 or not features.size or features.shape[1] != width:
+                raise ValueError(f"{place} has features of shape {features.shape}, not [frames, {width}]")
             if not np.isfinite(features).all():
                 raise ValueError(f"{place} has features that are NaN or infinite")
             if not np.isin(labels, np.arange(num_symbols)).all():

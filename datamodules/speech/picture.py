@@ -1,6 +1,7 @@
 """Draws a batch of speech: filterbanks under their phones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,20 +11,25 @@ from torch import Tensor
 from batchwell.batch import Batch
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.frames import Frames
+from batchwell.spelling import join_symbols
+from batchwell.transforms.fbank import Fbank
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MAX_UTTERANCES = 3
-_MAX_TRANSCRIPT_SYMBOLS = 48
+_MAX_TRANSCRIPT_LETTERS = 130
 _LETTERS_A_LINE = 160
 
 
-def draw_utterances(
-    batch: Batch, figure: "Figure", datasets: list[SpeechDataset], phones: Sequence[str], options: Mapping[str, Any]
-) -> None:
+def draw_utterances(batch: Batch, figure: "Figure", datasets: list[SpeechDataset], spec: Mapping[str, Any]) -> None:
     """Draws the first utterances under the corpus's own phones: at their times if it has those, else as a line."""
+    options = spec["feature_options"]
+    if "features" not in batch:  # a waveform is shown by its filterbanks
+        fbank = Fbank(energy=False, sample_rate=options["sample_rate"], field="waveform")
+        batch = fbank({**batch, "waveform": Frames(batch, "waveform").ragged()})
+        options = {"num_bins": fbank.num_bins}
     features = Frames(batch, "features")
     count = min(len(features.lengths), _MAX_UTTERANCES)
     figure.set_size_inches(11, 0.4 + 1.9 * count)
@@ -41,10 +47,12 @@ def draw_utterances(
         axes.set_ylabel("mel bin" if "num_bins" in options else "feature")
         axes.set_title(name, loc="left", fontsize=9, fontweight="bold", parse_math=False)
         axes.spines[:].set_visible(False)
-        for dataset in [dataset for dataset in datasets if dataset.stored.ids[index : index + 1] == [name]][:1]:
-            symbols = [phones[label] for label in dataset[index]["phonemes"].tolist()]
+        for dataset in [dataset for dataset in datasets if dataset.stored.transcripts.ids[index : index + 1] == [name]][
+            :1
+        ]:
+            symbols = [spec["phones"][label] for label in dataset[index]["phonemes"].tolist()]
             if (positions := dataset.positions(index)) is None:
-                text = " ".join(symbols[:_MAX_TRANSCRIPT_SYMBOLS]) + " ..." * (len(symbols) > _MAX_TRANSCRIPT_SYMBOLS)
+                text = shorten(join_symbols(symbols, spec["units"]), _MAX_TRANSCRIPT_LETTERS, placeholder=" ...")
                 axes.set_title(text, loc="right", fontsize=8, parse_math=False)
             else:
                 _draw_boundaries(axes, torch.from_numpy(positions), symbols, length / len(positions))

@@ -37,7 +37,7 @@ class CacheEntry:
         self._recipe = {
             "version": version,
             "options": without_numpy(options),
-            "sources": [_stamp(Path(path)) for path in sources],
+            "sources": [file_stamp(Path(path)) for path in sources],
         }
         self.folder = Path(cache_dir, kind) / digest(json.dumps(self._recipe, sort_keys=True).encode())
 
@@ -88,6 +88,11 @@ class CacheEntry:
 
 def digest(*parts: bytes | NDArray[Any]) -> str:
     """A short name for some contents."""
+    return digest_stream(parts)
+
+
+def digest_stream(parts: Iterable[bytes | NDArray[Any]]) -> str:
+    """The same for contents that need not fit in memory."""
     hasher = hashlib.sha256()
     for part in parts:
         if getattr(part, "dtype", None) == np.dtype(object):  # its bytes are addresses
@@ -96,7 +101,8 @@ def digest(*parts: bytes | NDArray[Any]) -> str:
     return hasher.hexdigest()[:20]
 
 
-def _stamp(path: Path) -> tuple[str, int, int]:
+def file_stamp(path: Path) -> tuple[str, int, int]:
+    """A file's real path, size and modification time."""
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -1,5 +1,6 @@
 """Which of TIMIT's utterances make up each split, and how that departs from the standard."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -107,4 +108,6 @@ class TimitSplits:
 
 
 def _speaker_names(names: Sequence[str]) -> list[str]:
-    return sorted({name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)})
+    """Names as they come from a flag or from the lines of a file, with blanks or a byte-order mark among them."""
+    text = names if isinstance(names, str) else " ".join(names)
+    return sorted({*re.findall(r"[^\s,\ufeff]+", text.lower())})

@@ -1,7 +1,8 @@
 """The benchmarks' scores, exact on any number of ranks."""
 
+from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate
 from batchwell.models.metrics.youtube8m import YouTube8MMetrics
 
-__all__ = ["ActiveUnits", "MeanNLL", "PhoneErrorRate", "StandardError", "YouTube8MMetrics"]
+__all__ = ["ActiveUnits", "ErrorRate", "MeanNLL", "PhoneErrorRate", "StandardError", "YouTube8MMetrics"]

@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from batchwell.arguments import one_of
-from batchwell.models.metrics.counting import CountingMetric
+from batchwell.models.metrics.error_rate import ErrorRate
 
 Scoring = Literal["kaldi", "speechbrain", "qcnn"]
 SILENCE = "sil"
 _FIXED_POINT = 1 << 32
 
 
-class PhoneErrorRate(CountingMetric):
+class PhoneErrorRate(ErrorRate):
     """Substitutions, deletions and insertions for each reference phone, as a fraction.
-
-    All its state is whole numbers, so any split over batches and ranks gives the very same value.
 
     Args:
         phones: The symbol of each label.
@@ -27,11 +26,8 @@ class PhoneErrorRate(CountingMetric):
             keeps the phones that folding drops, collapses all repeats and averages the utterances' own rates.
     """
 
-    higher_is_better = False
     errors: Tensor
     reference_phones: Tensor
-    summed_rates: Tensor
-    utterances: Tensor
 
     def __init__(
         self,
@@ -44,28 +40,24 @@ class PhoneErrorRate(CountingMetric):
         self.scoring = one_of("scoring", scoring, get_args(Scoring))
         pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
         self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
-        self._add_counters(errors=(), reference_phones=(), summed_rates=(), utterances=())
+        self._add_counters(errors=(), reference_phones=())
 
-    def tokens(self, labels: Sequence[int]) -> list[str]:
-        """The symbols that are scored for one utterance."""
-        symbols = [symbol for label in labels if (symbol := self.scored_as[label])]
+    def tokens(self, labels: Sequence[int | str]) -> list[str]:
+        """The symbols that are scored for one utterance. A symbol that has no label is given as text."""
+        symbols = [symbol for each in labels if (symbol := each if isinstance(each, str) else self.scored_as[each])]
         if self.scoring == "kaldi":
             return symbols
         collapsed = self.scoring == "qcnn"
         return [kept for one, run in groupby(symbols) for kept in ([one] if collapsed or one == SILENCE else run)]
 
-    def update(self, hypotheses: Sequence[Sequence[int]], references: Sequence[Sequence[int]]) -> None:
+    def update(self, hypotheses: Sequence[Any], references: Sequence[Any]) -> None:
         """Adds utterances, each a list of labels."""
-        from rapidfuzz.distance import Levenshtein
+        super().update([*map(self.tokens, hypotheses)], [*map(self.tokens, references)])
 
-        pairs = [(self.tokens(said), self.tokens(truth)) for said, truth in zip(hypotheses, references, strict=True)]
-        counts = [(Levenshtein.distance(said, truth), len(truth)) for said, truth in pairs]
-        self.errors += sum(errors for errors, _ in counts)
-        self.reference_phones += sum(length for _, length in counts)
-        self.summed_rates += sum(errors * _FIXED_POINT // max(length, 1) for errors, length in counts)
-        self.utterances += len(counts)
-
-    def compute(self) -> Tensor:
-        if self.scoring == "qcnn":
-            return self.summed_rates / (self.utterances * _FIXED_POINT)
-        return self.errors / self.reference_phones
+    def terms(self, counts: Tensor) -> Tensor:
+        errors, lengths = counts.T
+        self.errors += int(errors.sum())
+        self.reference_phones += int(lengths.sum())
+        if self.scoring != "qcnn":
+            return counts
+        return torch.stack([errors * _FIXED_POINT // lengths.clamp(min=1), torch.full_like(errors, _FIXED_POINT)], 1)

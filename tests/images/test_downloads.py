@@ -4,9 +4,6 @@ import hashlib
 import io
 import shutil
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,56 +12,8 @@ from scipy.io import savemat
 from batchwell.datamodules import BinarizedMNISTDataModule, StaticMNISTDataModule
 from batchwell.datamodules.images import static_mnist
 from batchwell.datamodules.images.matlab import read_chardata
-from batchwell.datamodules.storage import retries
 from tests.helpers import ready
 from tests.images.files import amat_bytes, publish_mnist, write_chardata, write_mnist
-
-
-class Mirrors(BaseHTTPRequestHandler):
-    """Serves the server's `files` under /good, and fails in some way under each other folder."""
-
-    def do_GET(self):
-        _, behaviour, name = self.path.split("/")
-        self.server.requests.append(behaviour)
-        content = self.server.files[name]
-        if behaviour == "html":
-            content = b"<html><body>Please log in</body></html>"
-        if behaviour == "altered":
-            unpacked = gzip.decompress(content)
-            content = gzip.compress(unpacked[:-1] + bytes([unpacked[-1] ^ 1]), 1)
-        is_first_or_second = self.server.requests.count(behaviour) <= 2
-        if behaviour == "busy" or (behaviour == "busy-twice" and is_first_or_second):
-            self.send_error(503)
-            return
-        if behaviour == "hangs-up-twice" and is_first_or_second:
-            return
-        if behaviour == "cut-twice" and is_first_or_second:
-            behaviour = "cut"
-        if behaviour == "packed-again":
-            content = gzip.compress(content)
-        self.send_response(403 if behaviour == "forbidden" else 200)
-        if behaviour in ("called-packed", "packed-again"):
-            self.send_header("Content-Encoding", "gzip")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        if behaviour != "forbidden":
-            self.wfile.write(content[: len(content) // 2] if behaviour == "cut" else content)
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    waits = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirrors) as server:
-        server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-        server.waits = waits
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

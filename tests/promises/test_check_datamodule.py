@@ -16,11 +16,13 @@ from batchwell.testing import check_datamodule
 from batchwell.transforms import InputsAndTargets, SortByLength, SpecAugment, Transpose
 from tests.release.cases import DATAMODULES, write_data
 from tests.sequences.samples import TWELVE_SLOTS, random_samples
+from tests.speech.helpers import write_an4
 
 TIMIT = DATAMODULES["timit, budget"][1]
 SHIPPED = {
     **DATAMODULES,
     "fashion": ("BinarizedFashionMNIST", DATAMODULES["mnist"][1]),
+    "an4": ("AN4", {"data_dir": "data", "download": False, "max_frames": 500}),
     "timit, augmented": ("TIMIT", {**TIMIT, "train_transforms": [SpecAugment()], "transforms": [SortByLength()]}),
     "timit, pairs": ("TIMIT", {**TIMIT, "device_transforms": [Transpose({"features": [1, 0, 2]}), InputsAndTargets()]}),
     "every kind of slot": ("Slot", {"slots": TWELVE_SLOTS, "train": random_samples(0, 20), "max_frames": 9}),
@@ -31,7 +33,9 @@ SHIPPED = {
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_data(tmp_path_factory.mktemp("shipped"))
+    folder = write_data(tmp_path_factory.mktemp("shipped"))
+    write_an4(folder / "an4")
+    return folder
 
 
 @pytest.mark.parametrize(("kind", "options"), SHIPPED.values(), ids=SHIPPED)

@@ -1,3 +1,7 @@
+from pathlib import Path
+
+import numpy as np
+import soundfile
 import torch
 
 from batchwell.batch import Ragged
@@ -35,3 +39,34 @@ def manifest_of(folder, path):
         for labels in folder.rglob("S[IX]*.PHN")
     ]
     return write_json_lines(path, sorted(entries, key=lambda entry: entry["id"]))
+
+
+def noise(count, seed=0):
+    return np.random.default_rng(seed).integers(-9000, 9000, count, dtype=np.int16)
+
+
+def write_speech(texts, folder="clips", lengths=None, seed=0):
+    """A recording of noise for each text, by three speakers in turn, as a list of dicts."""
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    entries = []
+    for row, text in enumerate(texts):
+        path, count = folder / f"u{row}.flac", lengths[row] if lengths else 6000 + 517 * (row % 7)
+        soundfile.write(path, noise(count, [seed, row]) // (1 + 4 * (row % 3)), 16_000)
+        entries.append({"audio_filepath": str(path), "text": text, "id": f"u{row}", "speaker": f"s{row % 3}"})
+    return entries
+
+
+def write_an4(root, ending="sph", train_speakers=11):
+    """A corpus of noise in AN4's layout, with ten utterances per training speaker, listed by falling speaker."""
+    (root / "etc").mkdir(parents=True)
+    for half, count, sentences in (("train", train_speakers, 10), ("test", 2, 3)):
+        names = [(f"f{half}{n:02}", f"an{k}-f{half}{n:02}-b") for n in reversed(range(count)) for k in range(sentences)]
+        form = "<s> {} </s> ({})\n" if half == "train" else "{} ({})\n"
+        for row, (speaker, name) in enumerate(names):
+            (folder := root / "wav" / half / speaker).mkdir(parents=True, exist_ok=True)
+            kind = {"sph": "NIST"}.get(ending, ending)
+            soundfile.write(folder / f"{name}.{ending}", noise(3500 + row, [count, row]), 16_000, format=kind)
+        (root / "etc" / f"an4_{half}.fileids").write_text("".join(f"{half}/{one}/{name}\n" for one, name in names))
+        lines = (form.format(("GO", "A B", "NO")[row % 3], name) for row, (_, name) in enumerate(names))
+        (root / "etc" / f"an4_{half}.transcription").write_text("".join(lines))
+    return root

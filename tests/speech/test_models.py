@@ -134,7 +134,8 @@ def test_scores_are_those_of_the_predictions_at_any_batch_size(corpus):
     expected = {"test/per": rate.compute().item(), "test/accuracy": accuracy.item(), "test/loss": loss.item()}
     for options in ({}, {"batch_size": 3, "pad": False}):
         (scores,) = quiet_trainer().test(model, TIMITDataModule(corpus, alignments=True, **options), verbose=False)
-        assert scores == pytest.approx(expected, rel=1e-5)
+        interval = {"test/per_ci_low": rate.interval()[0], "test/per_ci_high": rate.interval()[1]}
+        assert scores == pytest.approx(expected | interval, rel=1e-5)
     assert model.protocol == {"scoring": "kaldi", "scored_phones": 39, "decoding": "best path"}
 
 

@@ -50,9 +50,9 @@ def test_symbols_come_from_the_training_manifest_at_any_stage(recordings):
     assert data.plot(next(iter(data.test_dataloader()))).axes[0].get_title("right") == "ʃ ʃ a"
 
 
-def test_a_symbol_outside_the_training_set_is_named(recordings):
-    with pytest.raises(ValueError, match=r"val\.jsonl, line 2 has the symbol 'c'.*: a b\. .*phones"):
-        ready(SpeechDataModule(recordings("train", "a b"), recordings("val", "a", "b c")), "fit")
+def test_a_training_symbol_outside_the_declared_ones_is_named(recordings):
+    with pytest.raises(ValueError, match=r"train\.jsonl, line 2 has the symbol 'c'.*: a b\. .*phones"):
+        ready(SpeechDataModule(recordings("train", "a", "b c"), phones=["a", "b"]), "fit")
 
 
 def test_saved_symbols_win_and_need_no_training_manifest(recordings):

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import soundfile
 
+from batchwell.datamodules import SpeechDataModule
 from batchwell.datamodules.speech import audio
 from batchwell.datamodules.speech.audio import read_audio
-from batchwell.datamodules.speech.manifest import read_manifest
+from batchwell.datamodules.speech.corpora import find_corpus
 from batchwell.datamodules.speech.phone_sets import PHONES
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
+from batchwell.spelling import normalize_text
 from tests.helpers import write_json_lines
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 3000, dtype=np.int16)
@@ -22,6 +24,10 @@ FORMATS = ["WAV", "WAVEX", "NIST", "FLAC", "AIFF"]
 
 def tone(rate, seconds=0.5):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)
+
+
+def read_manifest(path):
+    return list(find_corpus(path, "", None, needs_text=True).read())
 
 
 def altered(data, rng, within=None):
@@ -137,29 +143,37 @@ def test_a_manifest_as_people_save_it(tmp_path, monkeypatch):
     lines = [json.dumps({"audio_filepath": name, "text": " e\u0301\t b ", "duration": 3}) for name in spellings]
     (tmp_path / "m.jsonl").write_bytes(("\ufeff" + " \r\n\r\n".join(lines)).encode())
     monkeypatch.chdir(folder)
-    found = [(line.audio, line.symbols, line.duration) for line in read_manifest(Path("../m.jsonl").resolve())]
-    assert found == [(folder / "a b.wav", ["é", "b"], None)] * 4
+    lines = read_manifest(Path("../m.jsonl").resolve())
+    found = [(Path(line.clip.path), normalize_text(line.text, "verbatim"), line.clip.duration) for line in lines]
+    assert found == [(folder / "a b.wav", "é b", 3)] * 4
 
 
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
         ([], "expected an object"),
-        ({"audio": "a.wav", "text": "a"}, "'audio_filepath'.*the keys are"),
+        ({"sound": "a.wav", "text": "a"}, "'audio_filepath'.*the keys are"),
         ({"audio_filepath": "a.wav"}, "expected the string 'text'"),
         ({"audio_filepath": "a.wav", "text": ["a"]}, r"it is \['a'\]"),
         ({"audio_filepath": "b.wav", "text": "a"}, "no audio file.*b.wav"),
         ({"audio_filepath": "\0" + "b" * 5000, "text": "a"}, "no audio file"),
-        ({"audio_filepath": "a.wav", "text": "a", "id": "7"}, "on line 1 too"),
+        ({"audio_filepath": "a.wav", "text": "a", "id": "7"}, "also in .*m.jsonl, line 1"),
+        ({"audio_filepath": "a.wav", "text": "a", "channel": 0.5}, "'channel' to be a whole number"),
+        ({"audio_filepath": "a.wav", "text": "a", "duration": "1,5"}, "'duration' to be a number.*1,5"),
+        ({"audio_filepath": "a.wav", "text": "a", "duration": 10**400}, "'duration' to be a number"),
+        ({"audio_filepath": "a.wav", "text": "a", "start": 2, "end": 1}, "not after its start"),
+        ({"audio_filepath": "a.wav", "text": "a", "start": 2, "offset": 1}, "offset is 1, but start is 2"),
+        ({"audio_filepath": "a.wav", "text": "a", "start": 1, "end": 2, "duration": 5}, "duration is 5"),
+        ({"audio_filepath": "a.wav", "text": "a", "start": 0.5, "stop": 2.5}, "count samples"),
         ({"audio_filepath": "a.wav", "text": "a", "offset": -1}, "'offset' to be a number"),
-        ({"audio_filepath": "a.wav", "text": "a", "offset": 0, "duration": float("nan")}, "'duration' to be a number"),
+        ({"audio_filepath": "a.wav", "text": "a", "offset": 0, "duration": float("inf")}, "'duration' to be a number"),
     ],
 )
 def test_a_bad_manifest_line_is_named(tmp_path, entry, message):
     (tmp_path / "a.wav").touch()
     path = write_json_lines(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a", "id": 7}, entry])
     with pytest.raises(ValueError, match=f"m.jsonl, line 2: .*{message}"):
-        read_manifest(path)
+        SpeechDataModule(path).prepare_data()
 
 
 def test_a_cut_or_altered_manifest_is_read_as_it_stands_or_refused(tmp_path):
@@ -172,7 +186,7 @@ def test_a_cut_or_altered_manifest_is_read_as_it_stands_or_refused(tmp_path):
         outcomes.add(recordings is None)
         if recordings is not None:
             lines = [json.loads(line.decode().strip()) for line in data.splitlines() if line.strip()]
-            assert [(one.symbols, one.offset) for one in recordings] == [
-                (line["text"].split(), line.get("offset", 0)) for line in lines
+            assert [(one.text, one.clip.offset) for one in recordings] == [
+                (line["text"], line.get("offset")) for line in lines
             ]
     assert outcomes == {True, False}

@@ -1,0 +1,73 @@
+"""Writing a recogniser's errors on the test split."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from batchwell.callbacks.outputs import write_output
+from batchwell.callbacks.protocol import is_cut_short
+from batchwell.datamodules.speech.dataset import SpeechDataset
+from batchwell.error_report import Comparison, error_report
+from batchwell.training.record import steps_of
+
+
+class ErrorWriter(Callback):
+    """Writes each test reference aligned with its hypothesis, the rate of each speaker, and the commonest errors.
+
+    It serves any model whose `test_step` returns `reference` and `hypothesis`, each a list of words or phones per
+    example. As with predictions, an earlier report that differs is kept.
+
+    Args:
+        path: By default `errors.txt` in the Trainer's `default_root_dir`.
+    """
+
+    def __init__(self, path: str | None = None) -> None:
+        self.path = path
+        self._rows: list[tuple[int, Comparison]] = []
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._rows = []
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if not (isinstance(outputs, dict) and {"reference", "hypothesis"} <= outputs.keys()):
+            return
+        fields, size = batch if isinstance(batch, dict) else {}, len(outputs["reference"])
+        indices = fields["index"].tolist() if "index" in fields else range(len(self._rows), len(self._rows) + size)
+        dataset = getattr(trainer.test_dataloaders, "dataset", None)
+        known = dataset.speakers(indices) if isinstance(dataset, SpeechDataset) and "index" in fields else [""] * size
+        names = (map(str, column) for column in (fields.get("id", indices), fields.get("speaker", known)))
+        self._rows += zip(indices, map(Comparison, *names, outputs["reference"], outputs["hypothesis"]), strict=True)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        shares: list[Any] = [self._rows] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(shares, self._rows)
+        rows, self._rows = sorted(chain.from_iterable(shares), key=lambda row: row[0]), []
+        if not rows or not trainer.is_global_zero:
+            return
+        is_trial = is_cut_short(trainer.test_dataloaders, trainer.num_test_batches)
+        model = Path(trainer.ckpt_path).name if trainer.ckpt_path else "the model"
+        title = f"Errors of {model}, after {steps_of(pl_module):,} steps, on {'part of ' * is_trial}the test split"
+        lines = chain([title], _rates(trainer.callback_metrics), error_report([comparison for _, comparison in rows]))
+        path = Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "errors.txt")
+        path = write_output(path, (f"{line}\n" for line in lines), "errors", is_trial=is_trial)
+        trainer.print(f"The errors are listed in {path}")
+
+
+def _rates(scores: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} {value:.2%}, 95% interval {scores[f'{name}_ci_low']:.2%} to {scores[f'{name}_ci_high']:.2%}"
+        for name, value in scores.items()
+        if f"{name}_ci_low" in scores
+    ]

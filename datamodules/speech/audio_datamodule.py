@@ -1,0 +1,176 @@
+"""What the datamodules that read audio files share: listings, waveforms, limits on length and speed perturbation."""
+
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Unpack, cast, get_args
+
+import numpy as np
+
+from batchwell.arguments import one_of
+from batchwell.datamodules.loading.pipeline import Steps
+from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
+from batchwell.datamodules.speech.audio_source import AudioSource
+from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Normalize
+from batchwell.datamodules.speech.cache import StoredSplit
+from batchwell.datamodules.speech.corpora import Corpus
+from batchwell.datamodules.speech.dataset import SpeechDataset
+from batchwell.datamodules.speech.front_end import Features, FrontEnd
+from batchwell.datamodules.speech.listing import Listing, listing_entry, write_listing
+from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
+from batchwell.datamodules.speech.speed import ChooseSpeed, checked_speeds
+from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.spelling import TextNormalization, Units
+
+
+class AudioDataModule(BaseSpeechDataModule):
+    """Speech from audio files. A subclass finds each split's recordings, in `corpora`.
+
+    Args:
+        units: What a label stands for: `symbols` between spaces, such as phones, `characters` or `words`.
+        phones: The symbols, in the order of their labels; by default those of the training split, sorted.
+        text_normalization: `verbatim` only composes accents and evens out spaces. `basic` also lowers the case and
+            removes punctuation, except an apostrophe within a word.
+        min_seconds: Leaves out shorter recordings, of every split.
+        max_seconds: Leaves out longer ones.
+        speed_perturbation: Speeds, such as `[0.9, 1.0, 1.1]`. In each epoch, a training utterance takes one of them.
+        max_frames: The ceiling on a batch's size times its longest length, in frames of 10 ms. None gives batches of
+            `batch_size`.
+        closing_rule: `floor` closes a batch only once it has reached `max_frames`, as Fuel's MaximumFrameCache does.
+        features: Cached filterbanks, or `waveform`, the samples from -1 to 1, read from the audio files.
+        sample_rate: The rate that all audio is brought to, in Hz.
+        num_bins: The number of mel bins.
+        energy: Whether the log energy comes before them.
+        deltas: Whether deltas and delta-deltas follow.
+        normalize: Whether filterbanks get the training split's mean and deviation removed or, with `speaker`, those of
+            their speaker within their split.
+        pad: Whether to pad. Otherwise sequences are `Ragged`.
+    """
+
+    source_class = AudioSource
+    gives_speakers = True
+
+    def __init__(
+        self,
+        *,
+        units: Units = "symbols",
+        text_normalization: TextNormalization = "verbatim",
+        phones: Sequence[str] | None = None,
+        min_seconds: float | None = None,
+        max_seconds: float | None = None,
+        speed_perturbation: Sequence[float] | None = None,
+        max_frames: int | None = 10_000,
+        closing_rule: ClosingRule = "ceiling",
+        features: Features = "fbank",
+        sample_rate: int = 16_000,
+        num_bins: int = 40,
+        energy: bool = True,
+        deltas: bool = True,
+        normalize: Normalize = True,
+        pad: bool = True,
+        **loader: Unpack[LoaderOptions],
+    ) -> None:
+        self.front_end = FrontEnd(
+            sample_rate=sample_rate, features=features, num_bins=num_bins, energy=energy, deltas=deltas
+        )
+        if self.front_end.gives_waveform and normalize == "speaker":
+            raise ValueError("normalize='speaker' is for filterbanks. A waveform stays as it was recorded.")
+        normalize = not self.front_end.gives_waveform and normalize
+        super().__init__(
+            max_frames, closing_rule, normalize, alignments=False, pad=pad, **only_loader_options(self, loader)
+        )
+        self.sample_rate, self.feature_options = sample_rate, self.front_end.options
+        self.units = one_of("units", units, get_args(Units))
+        self.text_normalization = one_of("text_normalization", text_normalization, get_args(TextNormalization))
+        self.min_seconds, self.max_seconds = _seconds("min_seconds", min_seconds), _seconds("max_seconds", max_seconds)
+        if min_seconds is not None and max_seconds is not None and min_seconds > max_seconds:
+            raise ValueError(f"min_seconds={min_seconds} is above max_seconds={max_seconds}.")
+        self.speed_perturbation = checked_speeds(speed_perturbation)
+        self._phones = None if phones is None else [unicodedata.normalize("NFC", phone) for phone in phones]
+        if self._phones is not None and (isinstance(phones, str) or not 0 < len({*self._phones}) == len(self._phones)):
+            raise ValueError(f"phones must be a list that names each symbol once, but got {phones!r}.")
+
+    @abstractmethod
+    def corpora(self, split: Split) -> list[Corpus]:
+        """Finds a split's recordings without reading them. None at all means no such split, by the user's choice."""
+
+    def declared_phones(self) -> list[str] | None:
+        return self._phones
+
+    def prepare_split(self, split: Split) -> None:
+        if corpora := self.corpora(split):
+            self._listing_entry(split, corpora).build(partial(write_listing, corpora))
+            super().prepare_split(split)
+
+    def source(self, split: Split) -> AudioSource | None:
+        if not (corpora := self.corpora(split)):
+            return None
+        listing = Listing(self._listing_entry(split, corpora).open())
+        return self.source_class(
+            listing, self.front_end, self.units, self.text_normalization, self.min_seconds, self.max_seconds
+        )
+
+    def cached_speeds(self, split: Split) -> list[float]:
+        is_cached = split == "train" and not self.front_end.gives_waveform
+        return sorted({*self.speed_perturbation} - {1}) if is_cached else []
+
+    def make_dataset(self, split: Split, stored: StoredSplit, *, padded: bool) -> SpeechDataset:
+        is_perturbed = split == "train" and bool(self.speed_perturbation)
+        dataset = SpeechDataset(
+            stored,
+            Waveforms(stored.signals, cast(AudioSource, stored.source))
+            if self.front_end.gives_waveform
+            else CachedFeatures(stored.signals, stored.at_speeds),
+            alignments=self.alignments,
+            speakers=self.gives_speakers,
+            padded=padded and not is_perturbed,
+        )
+        if is_perturbed:  # planned at the slowest speed, a batch keeps to the budget whatever is drawn
+            dataset.lengths = self._frames_at_speeds(stored).max(0)
+        if self.normalize == "speaker" and (count := np.count_nonzero(stored.signals.speakers == "")):
+            self._say_once(f"In the {split} split, {count:,} recording(s) have no speaker, and are normalised alone.")
+        return dataset
+
+    def steps(self, split: Split) -> Steps:
+        steps = super().steps(split)
+        if split != "train" or not self.speed_perturbation:
+            return steps
+        dataset = self._speech(split)
+        choose = ChooseSpeed(dataset.signals, self.speed_perturbation, self._frames_at_speeds(dataset.stored))
+        return steps._replace(before=[choose])
+
+    def locate(self, split: Split, symbol: str) -> str:
+        return cast(AudioSource, self._speech(split).stored.source).locate(symbol)
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        chosen = {name: getattr(self, name) for name in ("min_seconds", "max_seconds", "speed_perturbation")}
+        described["protocol"] |= {name: value for name, value in chosen.items() if value}
+        return {**described, "split_departures": {split: self.split_departures(split) for split in self.datasets}}
+
+    def split_departures(self, split: Split) -> list[str]:
+        """The ways in which an open split is not the benchmark's."""
+        source, signals, *_ = self._speech(split).stored
+        if count := len(source) - len(signals.rows):
+            return [f"min_seconds and max_seconds leave out {count:,} of the {len(source):,} {split} recordings."]
+        return []
+
+    def resume_settings(self) -> dict[str, Any]:
+        speakers = self._speech("train").stored.signals.speakers
+        by_speaker = digest(np.unique(speakers, return_inverse=True)[1]) if self.normalize == "speaker" else None
+        return {**super().resume_settings(), "speed_perturbation": self.speed_perturbation, "speakers": by_speaker}
+
+    def _frames_at_speeds(self, stored: StoredSplit) -> np.ndarray:
+        counts = stored.signals.sample_counts
+        return np.stack([self.front_end.num_frames(counts, speed) for speed in self.speed_perturbation])
+
+    def _listing_entry(self, split: Split, corpora: Sequence[Corpus]) -> CacheEntry:
+        return listing_entry(self.cache_dir, corpora, needs_text=split != "predict")
+
+
+def _seconds(name: str, value: float | None) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not value >= 0):
+        raise ValueError(f"{name} must be a number of seconds from 0, but got {value!r}.")
+    return None if value is None else float(value)

@@ -1,0 +1,80 @@
+"""The two ways in which a batch gets its sound: features from the cache, or samples from the audio files."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batchwell.batch import Ragged
+from batchwell.buffers import recycled_empty
+from batchwell.datamodules.loading.dataset import Indices
+from batchwell.datamodules.speech.audio_source import AudioSource
+from batchwell.datamodules.speech.signal_cache import Statistics, StoredSignals
+from batchwell.offsets import array_offsets, gather_rows
+
+
+class CachedFeatures:
+    """Gathers frames, and normalises them by other statistics than they were stored with if need be."""
+
+    field = "features"
+
+    def __init__(self, stored: StoredSignals, at_speeds: Mapping[float, StoredSignals]) -> None:
+        self.stored, self.starts = stored, array_offsets(stored.frame_counts)
+        self._at_speeds = {speed: CachedFeatures(signals, {}) for speed, signals in at_speeds.items()}
+        self._rescaling: NDArray[np.float32] | None = None
+
+    def normalize_by(self, statistics: Statistics | None) -> None:
+        self._rescaling = _rescaling(self.stored.applied, statistics)
+        for features in self._at_speeds.values():
+            features.normalize_by(statistics)
+
+    def read(self, indices: Indices) -> Ragged:
+        rows, offsets = gather_rows([self.starts], indices)
+        return Ragged(self.frames(rows), offsets)
+
+    def at_speed(self, speed: float, indices: Indices, plain: list[Tensor]) -> list[Tensor]:
+        """Some utterances at another speed. `plain` is what `read` gave for them."""
+        return self._at_speeds[speed].read(indices).to_list()
+
+    def frames(self, rows: Indices) -> Tensor:
+        """The frames at rows of any shape."""
+        source = self.stored.features.array
+        frames = recycled_empty((*rows.shape, source.shape[1]), torch.float32)
+        # One call, which releases the GIL throughout. In any other mode it would go through a buffer.
+        gathered = source.take(rows, 0, frames.numpy(), mode="clip")
+        if self._rescaling is not None:
+            gathered -= self._rescaling[0]
+            gathered /= self._rescaling[1]
+        return frames
+
+
+class Waveforms:
+    """Decodes each batch's audio, so that the corpus is on disk only once."""
+
+    field = "waveform"
+
+    def __init__(self, stored: StoredSignals, source: AudioSource) -> None:
+        self.stored, self.source = stored, source
+
+    def normalize_by(self, statistics: Statistics | None) -> None:
+        pass
+
+    def read(self, indices: Indices) -> Ragged:
+        counts = self.stored.sample_counts[indices]
+        samples = list(map(self.source.samples, self.stored.rows[indices].tolist(), counts.tolist()))
+        return Ragged(torch.from_numpy(np.concatenate(samples)), (torch.from_numpy(array_offsets(counts)),))
+
+    def at_speed(self, speed: float, indices: Indices, plain: list[Tensor]) -> list[Tensor]:
+        return [torch.from_numpy(self.source.front_end.at_speed(each.numpy(), speed).clip(-1, 1)) for each in plain]
+
+
+def _rescaling(applied: Statistics | None, wanted: Statistics | None) -> NDArray[np.float32] | None:
+    """The mean and deviation that turn features normalised by `applied` into features normalised by `wanted`."""
+    if wanted is None or wanted == applied:
+        return None
+    mean, std = np.array(wanted["mean"]), np.array(wanted["std"])
+    if applied is not None:
+        mean, std = (mean - applied["mean"]) / applied["std"], std / applied["std"]
+    return np.array([mean, std], np.float32)

@@ -1,0 +1,60 @@
+"""What the cache asks of a split: first its signals, which are costly, then its transcripts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Signal(NamedTuple):
+    """What is kept of one utterance's sound.
+
+    Attributes:
+        features: float32 `[T, D]`. Where the samples are served, D is 0. If T is 0, the utterance is left out.
+        num_samples: The length of its audio, if it has any.
+        checksum: Of what the features were made from. Their own last bits differ between processors.
+        speaker: Who speaks, or "".
+        notices: What the user should know, each with the name of the file.
+    """
+
+    features: NDArray[np.float32]
+    num_samples: int
+    checksum: int
+    speaker: str = ""
+    notices: Sequence[tuple[str, str]] = ()
+
+
+class Transcript(NamedTuple):
+    """An utterance's name and labels and, if it is aligned, the number of each frame's label or `UNALIGNED`."""
+
+    id: str
+    symbols: list[str]
+    positions: NDArray[np.int64] | None = None
+
+
+UNALIGNED = -1
+
+
+class Source(ABC):
+    """The utterances of a split, by row. Versions are JSON values that change whenever what they describe does."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def signal_version(self, rows: range | None = None) -> Any:
+        """The version of the signals of some rows, or of all."""
+
+    @abstractmethod
+    def transcript_version(self) -> Any:
+        """The version of the transcripts."""
+
+    @abstractmethod
+    def signals(self, rows: range, speed: float) -> Iterator[Signal]:
+        """Makes the signal of each row, played at some speed. Several processes may call this at once."""
+
+    @abstractmethod
+    def transcripts(self, rows: Sequence[int], num_samples: Sequence[int]) -> Iterator[Transcript]:
+        """Makes the transcripts of the rows that were kept, whose audio has these lengths."""

@@ -1,0 +1,61 @@
+"""Speed perturbation (Ko et al. 2015)."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import numpy as np
+import torch
+
+from batchwell.batch import Batch, Ragged
+from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
+from batchwell.offsets import locate_rows, offsets_of
+from batchwell.transforms.compose import RandomTransform
+from batchwell.transforms.features import FRAMEWISE_FIELDS
+from batchwell.transforms.noise import Noise
+
+
+def checked_speeds(speeds: Sequence[float] | None) -> list[float]:
+    """The option `speed_perturbation`, as a list."""
+    if speeds is None:
+        return []
+    if not np.ndim(speeds) or not all(
+        isinstance(speed, Real) and 0.5 <= speed <= 2 and round(speed, 2) == round(speed, 9) for speed in speeds
+    ):
+        raise ValueError(
+            "speed_perturbation takes a list of speeds from 0.5 to 2, with at most two decimals, such as "
+            f"[0.9, 1.0, 1.1], but got {speeds!r}."
+        )
+    return [round(float(speed), 2) for speed in speeds]
+
+
+class ChooseSpeed(RandomTransform):
+    """Plays each utterance of a ragged batch at one of the speeds, drawn anew in each epoch.
+
+    Args:
+        signals: What the batch was read from.
+        speeds: The speeds, which are equally likely.
+        frame_counts: The frames of every utterance of the split at each speed, `[speeds, N]`.
+    """
+
+    def __init__(self, signals: CachedFeatures | Waveforms, speeds: Sequence[float], frame_counts: np.ndarray) -> None:
+        self.signals, self.speeds, self.frame_counts = signals, speeds, frame_counts
+
+    def __call__(self, batch: Batch, noise: Noise) -> Batch:
+        indices, choices = batch["index"].numpy(), noise.words(1)[:, 0] % len(self.speeds)
+        sounds = batch[self.signals.field].to_list()
+        for choice, speed in enumerate(self.speeds):
+            if speed != 1 and len(rows := np.flatnonzero(choices == choice)):
+                played = self.signals.at_speed(speed, indices[rows], [sounds[row] for row in rows])
+                for row, sound in zip(rows, played, strict=True):
+                    sounds[row] = sound
+        lengths = torch.from_numpy(self.frame_counts[choices, indices])
+        stretched = {name: _stretched(batch[name], lengths) for name in FRAMEWISE_FIELDS if name in batch}
+        return {**batch, self.signals.field: Ragged.from_list(sounds), **stretched}
+
+
+def _stretched(framewise: Ragged, lengths: torch.Tensor) -> Ragged:
+    """Each new frame takes the value of the old frame at the same share of its utterance."""
+    offsets = offsets_of(lengths)
+    owners, steps = locate_rows(offsets, int(offsets[-1]))
+    nearest = (2 * steps + 1) * framewise.lengths[owners] // (2 * lengths[owners])
+    return Ragged(framewise.values[framewise.offsets[0][owners] + nearest], (offsets,))
