@@ -1,6 +1,7 @@
 """Steps on frames of features. Each takes a ragged or a padded field, and leaves padding at zero."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -32,15 +33,18 @@ class Deltas(BatchTransform):
         reach = self.order * self.window
         around = steps[:, None] + torch.arange(-reach, reach + 1, device=steps.device)
         neighbours = frames.gather(owners, around.minimum(frames.lengths[owners, None] - 1).clamp_(min=0))
-        derivatives = torch.einsum("ok,nk...->no...", constant(self._filters(), neighbours), neighbours)
+        filters = constant(_delta_filters(self.order, self.window), neighbours)
+        derivatives = torch.einsum("ok,nk...->no...", filters, neighbours)
         return frames.replace(derivatives.flatten(1))
 
-    def _filters(self) -> torch.Tensor:
-        slope = np.arange(-self.window, self.window + 1)
-        filters = [np.eye(2 * self.order * self.window + 1)[self.order * self.window]]
-        for _ in range(self.order):
-            filters.append(np.convolve(filters[-1], slope / (slope @ slope), mode="same"))
-        return torch.from_numpy(np.stack(filters))
+
+@cache
+def _delta_filters(order: int, window: int) -> np.ndarray:
+    slope = np.arange(-window, window + 1)
+    filters = [np.eye(2 * order * window + 1)[order * window]]
+    for _ in range(order):
+        filters.append(np.convolve(filters[-1], slope / (slope @ slope), mode="same"))
+    return np.stack(filters)
 
 
 class Normalize(BatchTransform):
