@@ -18,9 +18,10 @@ def normalize_text(text: str, rule: TextNormalization) -> str:
 
     `basic` also lowers the case and turns punctuation into spaces, except an apostrophe within a word.
     """
+    text = unicodedata.normalize("NFC", text)
     if rule == "basic":
         text = _OUTER_APOSTROPHE.sub(" ", text.lower().translate(_punctuation()))
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(text.split())
 
 
 def split_symbols(text: str, units: Units) -> list[str]:

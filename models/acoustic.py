@@ -18,7 +18,9 @@ from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
 from batchwell.spelling import Units, join_symbols, split_symbols
 
-MAX_TRAINING_FRAMES = 12_000  # unless max_frames shows that the machine has room for more
+# The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
+MAX_TRAINING_FRAMES, MAX_SCORING_FRAMES = 12_000, 60_000
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class AcousticModel(ReferenceModel):
@@ -110,14 +112,15 @@ class AcousticModel(ReferenceModel):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = getattr(self._datamodule(), "spec", {}) if stage == "fit" else {}
-        longest, budget = data.get("longest_training_frames", 0), data.get("max_frames") or 0
-        if longest > (limit := max(MAX_TRAINING_FRAMES, budget)):
-            raise ValueError(
-                f"The longest training utterance has {longest:,} frames, and {type(self).__name__} trains on at most "
-                f"{limit:,}, to bound its memory. Cut it into segments, leave it out with max_seconds or, if the "
-                "machine has the memory, raise max_frames to its length."
-            )
+        data = getattr(self._datamodule(), "spec", {})
+        for split in _SPLITS_OF_STAGE.get(stage, ()):
+            limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, data.get("max_frames") or 0)
+            if (longest := data.get("longest_frames", {}).get(split, 0)) > limit:
+                raise ValueError(
+                    f"The {split} split has an utterance of {longest:,} frames, and {type(self).__name__} takes at "
+                    f"most {limit:,} there, to bound its memory. Cut it into segments, leave it out with max_seconds "
+                    "or, if the machine has the memory, raise max_frames to its length."
+                )
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -148,12 +151,12 @@ class AcousticModel(ReferenceModel):
         return [[self.phones[label] for label in labels] for labels in sequences]
 
     def references(self, batch: Batch) -> list[list[Any]]:
-        """Each utterance's labels. If some of its symbols have no label, its symbols are given instead."""
+        """Each utterance's labels. A symbol that has none stands among them as text."""
         labels = [each.tolist() for each in without_padding(batch, "phonemes").to("cpu").to_list()]
-        known = {*self.phones}
+        numbers = {symbol: number for number, symbol in enumerate(self.phones)}
         for row, text in enumerate(batch.get("text", ())):
-            if not known.issuperset(symbols := split_symbols(text, self.units)):
-                labels[row] = symbols
+            if not numbers.keys() >= {*(symbols := split_symbols(text, self.units))}:
+                labels[row] = [numbers.get(symbol, symbol) for symbol in symbols]
         return labels
 
     def score(self, logits: Ragged, batch: Batch, stage: str) -> None:

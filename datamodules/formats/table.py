@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from fsspec.utils import infer_compression
+
 from batchwell.datamodules.formats.text import read_raw_lines
 
 _QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"')
@@ -13,11 +15,11 @@ _QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 
 def is_table(path: Path) -> bool:
     """Whether a file's name is a table's, packed or not."""
-    return not {".csv", ".tsv"}.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
+    return Path(path.stem if infer_compression(path.name) else path.name).suffix.lower() in (".csv", ".tsv")
 
 
 def read_table(path: Path, *, unquoted_column: str | None = None) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row that is not blank, by the header's names in lower case, with the number of its first line.
+    """Yields each row that is not blank, by the header's names in snake case, with the number of its first line.
 
     Commas, semicolons or tabs separate the cells. Between tabs, a quotation mark never joins cells or lines.
 
@@ -29,7 +31,7 @@ def read_table(path: Path, *, unquoted_column: str | None = None) -> Iterator[tu
     first, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (0, ""))
     delimiter = max(",;\t", key=header.count)
     rows = (
-        _tab_rows(chain([header], lines), keeps_quotes=unquoted_column in header.strip().split("\t"))
+        _tab_rows(chain([header], lines), keeps_quotes=unquoted_column in map(_column_name, header.split("\t")))
         if delimiter == "\t"
         else csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     )
@@ -38,14 +40,15 @@ def read_table(path: Path, *, unquoted_column: str | None = None) -> Iterator[tu
         for count, row in enumerate(rows, 1):
             cells = [cell.strip() for cell in row]
             if not names:
-                names = [cell.lower() for cell in cells]
+                names = [*map(_column_name, cells)]
                 if repeated := [name for name in names if name and names.count(name) > 1]:
                     raise ValueError(f"{path} has two columns named {repeated[0]!r}. Rename or remove one.")
             elif any(cells):
                 if any(cells[len(names) :]):
                     raise ValueError(
                         f"{path}, line {number} has {len(cells)} cells, but the header has {len(names)}. "
-                        f"A cell that holds {delimiter!r} needs quotation marks, in a CSV file."
+                        f"The header comes first, with no title above it, and a cell that holds {delimiter!r} needs "
+                        "quotation marks, in a CSV file."
                     )
                 yield number, dict(zip(names, cells, strict=False))
             number = first + getattr(rows, "line_num", count)
@@ -53,6 +56,10 @@ def read_table(path: Path, *, unquoted_column: str | None = None) -> Iterator[tu
         raise ValueError(
             f"{path}, line {number} is not valid CSV ({error}). Check that its quotation marks come in pairs."
         ) from error
+
+
+def _column_name(cell: str) -> str:
+    return "_".join(cell.lower().replace("-", " ").split())
 
 
 def _tab_rows(lines: Iterable[str], *, keeps_quotes: bool) -> Iterator[list[str]]:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.datamodules.speech.sound_file import OpenSound, open_sound, read_blocks, truncated
+from batchwell.datamodules.speech.sound_file import OpenSound, open_sound, read_blocks, skip_to, truncated
 
 log = logging.getLogger(__name__)
 
 MAX_SECONDS = 30 * 60
 _FULL_LENGTH_RATE = 96_000  # at higher rates the limit is shorter, so that it takes the same memory
-_RUN_UP_SAMPLES = 1 << 16
-_ROUNDING_S, _OVERRUN_S = 0.01, 0.1
+_ROUNDING_S = 0.01
+_SILENT_OVERRUN_S, _MAX_OVERRUN_S = 0.1, 0.5  # how far a listed time may lie past the end; the second is Kaldi's
 
 Samples = NDArray[np.float32]
 
@@ -101,15 +101,14 @@ def _span(clip: Clip, sound: OpenSound) -> tuple[int, int]:
     rate = sound.file.samplerate
     seconds, unit = sound.length / rate, rate if clip.in_samples else 1
     offset, duration = (clip.offset or 0) / unit, clip.duration and clip.duration / unit
-    # Writers round their durations, so a segment may reach a little past the end.
-    overruns = offset + (duration or 0) > seconds + _OVERRUN_S
+    if (overrun := offset + (duration or 0) - seconds) > _SILENT_OVERRUN_S:
+        sound.notices.append("less audio than is listed, and may be truncated")
     if clip.offset is None and duration:
-        if duration >= seconds - _ROUNDING_S or duration == round(seconds, 1):
+        if overrun >= -_ROUNDING_S or duration == round(seconds, 1):
             duration = None
-            sound.notices.extend(["less audio than the listed duration, and may be truncated"] * overruns)
         else:
             sound.notices.append("more audio than the listed duration, and the rest is left out")
-    elif overruns:
+    elif overrun >= _MAX_OVERRUN_S or offset > seconds:
         raise ValueError(
             f"{clip.path} lasts {seconds:.2f} s, less than offset {offset:g} plus duration {duration or 0:g}. "
             "Times count from the start of this file."
@@ -124,11 +123,8 @@ def _read_mono(clip: Clip, sound: OpenSound, start: int, count: int) -> Samples:
     channels = sound.file.channels
     if clip.channel is not None and clip.channel >= channels:
         raise ValueError(f"{clip.path} has {channels} channel(s), so no channel {clip.channel}. They count from 0.")
-    if start and count:
-        # These decoders need the frames before a sample to get it right.
-        run_up = min(start, _RUN_UP_SAMPLES) if sound.file.format in ("MP3", "OGG") else 0
-        sound.file.seek(start - run_up)
-        sound.file.read(run_up, "float32")
+    if count:
+        skip_to(sound.file, start)
     blocks = [np.empty(0, np.float32)]
     for block in read_blocks(sound.file, count):
         is_mixed = channels > 1 and clip.channel is None

@@ -12,6 +12,7 @@ import numpy as np
 from batchwell.arguments import one_of
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
+from batchwell.datamodules.speech.audio import IncompleteCorpusError
 from batchwell.datamodules.speech.audio_source import AudioSource
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Normalize
 from batchwell.datamodules.speech.cache import StoredSplit
@@ -100,8 +101,15 @@ class AudioDataModule(BaseSpeechDataModule):
         return self._phones
 
     def prepare_split(self, split: Split) -> None:
-        if corpora := self.corpora(split):
-            self._listing_entry(split, corpora).build(partial(write_listing, corpora))
+        if not (corpora := self.corpora(split)):
+            return
+        entry, write = self._listing_entry(split, corpora), partial(write_listing, corpora)
+        entry.build(write)
+        try:
+            super().prepare_split(split)
+        except IncompleteCorpusError:  # since it was listed, the audio may have moved to another place that is searched
+            entry.discard()
+            entry.build(write)
             super().prepare_split(split)
 
     def source(self, split: Split) -> AudioSource | None:
@@ -129,6 +137,8 @@ class AudioDataModule(BaseSpeechDataModule):
         )
         if is_perturbed:  # planned at the slowest speed, a batch keeps to the budget whatever is drawn
             dataset.lengths = self._frames_at_speeds(stored).max(0)
+        if count := len(dataset) - len({*stored.transcripts.ids}):
+            self._say_once(f"The {split} split lists {count:,} recording(s) a second time, and serves them twice.")
         if self.normalize == "speaker" and (count := np.count_nonzero(stored.signals.speakers == "")):
             self._say_once(f"In the {split} split, {count:,} recording(s) have no speaker, and are normalised alone.")
         return dataset

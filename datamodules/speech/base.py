@@ -164,6 +164,8 @@ class BaseSpeechDataModule(BaseDataModule):
         for split in (split for split in splits_of(stage) if split in self.datasets):
             if split == "train" and (reason := self._untrainable_symbol()):
                 raise ValueError(reason)
+            if split != "predict" and not self._speech(split).stored.transcripts.symbols:
+                self._say_once(f"In the {split} split, every transcript is empty.")
             for notice, (count, file) in self._speech(split).stored.signals.notices.items():
                 subject = f"{file} has" if count == 1 else f"{count:,} recordings, such as {file}, have"
                 self._say_once(f"In the {split} split, {subject} {notice}.")
@@ -199,12 +201,12 @@ class BaseSpeechDataModule(BaseDataModule):
         return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
-        options, train = self._all_feature_options(), self.datasets.get("train")
+        options = self._all_feature_options()
         return {
             "phones": self.phones,
             **self._text_options(),
             "max_frames": self.max_frames,
-            "longest_training_frames": 0 if train is None or train.lengths is None else train.lengths.max(),
+            "longest_frames": {split: self._speech(split).lengths.max() for split in self.datasets},
             "phone_set": self.phone_set,
             "scored_as": self._from_checkpoint.get("scored_as") or self.scored_as(),
             "feature_options": options,

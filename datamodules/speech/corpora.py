@@ -1,6 +1,7 @@
 """Readers of corpora as they are distributed: manifests, tables, Kaldi and LibriSpeech folders, and lists of dicts."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -23,6 +24,7 @@ from batchwell.datamodules.storage.cache import digest
 Part = Path | list[Mapping[str, Any]]
 
 _KALDI_FILES = ("wav.scp", "segments", "text", "utt2spk")
+_AUDIO_NAME = re.compile(r"\.(?:flac|mp3|ogg|opus|sph|wav)\b", re.IGNORECASE)
 
 
 class Corpus(NamedTuple):
@@ -77,8 +79,9 @@ def find_corpus(part: Part, name: str, audio_dir: Path | None, *, needs_text: bo
         files = [part / file for file in _KALDI_FILES if (part / file).exists()]
         read = partial(_read_kaldi, part, roots, needs_text)
     else:
-        roots, files = [part.absolute()], _librispeech_transcripts(part)
-        read = partial(_read_librispeech, files)
+        roots, transcripts = [part.absolute()], _librispeech_transcripts(part)
+        files = [*transcripts, *(file.parent for file in transcripts)]  # a folder's time shows that a file was added
+        read = partial(_read_librispeech, transcripts)
     return Corpus(str(part), files, [str(part), repr(roots)], read)
 
 
@@ -99,6 +102,11 @@ def _read_manifest(path: Path, folders: list[Path], needs_text: bool) -> Iterato
 
 def _read_table(path: Path, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
     for number, row in read_table(path, unquoted_column="client_id"):  # Common Voice quotes nothing
+        if any("\n" in cell and _AUDIO_NAME.search(cell) for cell in row.values()):
+            raise ValueError(
+                f"{path}, line {number}: a quotation mark joins this row to the next. In CSV, write it twice and put "
+                "marks around the whole cell."
+            )
         yield parse_entry(row, f"{path}, line {number}", folders, needs_text=needs_text)
 
 
@@ -112,8 +120,7 @@ def _read_kaldi(folder: Path, folders: list[Path], needs_text: bool) -> Iterator
         if needs_text and name not in texts:
             raise IncompleteCorpusError(f"{place}: {name!r} is not in {folder / 'text'}. Add it, or remove this line.")
         clip = _kaldi_segment(rest, audio, place) if listed is segments else Clip(audio[name])
-        text, place = texts.get(name, (None, place))
-        yield Recording(name, clip, text, speakers.get(name, [""])[0], place)
+        yield Recording(name, clip, texts.get(name, [None])[0], speakers.get(name, [""])[0], place)
 
 
 def _kaldi_segment(line: str, audio: Mapping[str, str], place: str) -> Clip:
@@ -140,7 +147,7 @@ def _librispeech_transcripts(folder: Path) -> list[Path]:
     chapters = sorted(path for path in folder.glob("[!._]*/[!._]*") if path.is_dir())
     files = [chapter / f"{chapter.parent.name}-{chapter.name}.trans.txt" for chapter in chapters]
     if any(file.exists() for file in files):
-        if lone := next((file for file in files if not file.exists() and any(file.parent.glob("*.flac"))), None):
+        if lone := next((file for file in files if not file.exists() and _audio_in(file.parent)), None):
             raise IncompleteCorpusError(f"{lone.parent} has no {lone.name}. Copy that again, or remove the chapter.")
         return [file for file in files if file.exists()]
     if parts := sorted({file.parents[2].name for file in folder.glob("*/*/*/*.trans.txt")}):
@@ -158,10 +165,14 @@ def _librispeech_transcripts(folder: Path) -> list[Path]:
 def _read_librispeech(transcripts: list[Path]) -> Iterator[Recording]:
     for file in transcripts:
         chapter, lines = file.parent.absolute(), _keyed_lines(file)
-        audio = {path.stem: str(path) for ending in ("wav", "flac") for path in chapter.glob(f"[!.]*.{ending}")}
+        audio = _audio_in(chapter)
         if lone := sorted(audio.keys() - lines.keys()):
             raise IncompleteCorpusError(f"{audio[lone[0]]} has no line in {file.name}. Add one, or remove the file.")
         for name, (text, place) in lines.items():
             if name not in audio:
                 raise IncompleteCorpusError(f"{place}: there is no audio file {name}.flac beside it. Copy that again.")
             yield Recording(name, Clip(audio[name]), text, chapter.parent.name, place)
+
+
+def _audio_in(chapter: Path) -> dict[str, str]:
+    return {path.stem: str(path) for ending in ("wav", "flac") for path in chapter.glob(f"[!.]*.{ending}")}

@@ -64,7 +64,7 @@ class Listing:
             stamps = np.fromiter(((each.st_size, each.st_mtime_ns) for each in map(os.stat, files)), (np.int64, 2))
         except FileNotFoundError as error:
             place = next(recording.place for recording in self if recording.clip.path == error.filename)
-            raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename}. Copy it again.") from None
+            raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
         return digest(clips.encode(), stamps)
 
 

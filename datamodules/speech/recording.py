@@ -15,7 +15,7 @@ EXAMPLE = '{"audio_filepath": "a.wav", "text": "sil hh ay sil"}'
 # Each field's names, by preference: ours and NeMo's, then those of Common Voice, SpeechBrain and Hugging Face.
 _NAMES = {
     "audio": ("audio_filepath", "audio", "wav", "path", "file"),
-    "text": ("text", "sentence", "wrd", "words", "transcript", "transcription"),
+    "text": ("text", "transcript", "transcription", "sentence", "wrd", "words"),
     "speaker": ("speaker", "speaker_id", "spk_id", "client_id"),
     "channel": ("channel", "channel_selector"),
     **{name: (name,) for name in ("id", "offset", "duration", "start", "end", "stop")},
@@ -45,13 +45,11 @@ class Recording(NamedTuple):
 
 
 def known_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that make a recording, by our names. As in exported tables, null and NaN mean that there is none."""
+    """The values that make a recording, by our names. As in exported tables, null, NaN or a blank means none."""
     found = sorted((*_FIELD_OF_NAME[name], value) for name, value in entry.items() if name in _FIELD_OF_NAME)
-    fields = {
-        field: value
-        for field, _, value in reversed(found)
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
-    }
+    fields = {field: value for field, _, value in reversed(found) if not _is_absent(value)}
+    if any(field == "text" and isinstance(value, str) for field, _, value in found):
+        fields.setdefault("text", "")  # nothing is said
     if "wav" in entry and not fields.keys() & {"offset", "start"}:
         fields.pop("duration", None)  # SpeechBrain only sorts by it
     return fields
@@ -120,7 +118,7 @@ def _number(fields: Mapping[str, Any], name: str, place: str) -> float | None:
     value = fields.get(name)
     if isinstance(value, str):
         with suppress(ValueError):
-            value = float(value) if value.strip() else None
+            value = float(value)
     if value is None or (name == "end" and value == -1):  # Kaldi's way to say the file's end
         return None
     is_number = isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value < _MAX_TIME
@@ -128,3 +126,11 @@ def _number(fields: Mapping[str, Any], name: str, place: str) -> float | None:
         kind = "a whole number from 0" if name == "channel" else "a number from 0, such as 1.5"
         raise ValueError(f"{place}: expected {name!r} to be {kind}, but got {fields[name]!r:.80}.")
     return float(value)
+
+
+def _is_absent(value: Any) -> bool:
+    return (
+        not value.strip()
+        if isinstance(value, str)
+        else value is None or (isinstance(value, float) and math.isnan(value))
+    )

@@ -6,6 +6,7 @@ A program that writes to a pipe cannot go back to fill in sizes. Its files are w
 import io
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -24,7 +25,8 @@ _UNKNOWN_SIZE = 0x7F00_0000  # from here on, a size in bytes is a placeholder
 _UNKNOWN_LENGTH = 1 << 62
 _BITRATE_RANGE = 64  # no MP3 frame is this many times the size of another
 _LOUDEST_FLOAT, _INT16_SCALE = 16, 32768  # floats may overshoot 1, but not by 24 dB
-_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+_TAGS = (b"ID3", b"id3 ", b"LIST", b"TAG", b"APETAGEX")
+_RUN_UP_SAMPLES = 1 << 16
 
 
 class OpenSound(NamedTuple):
@@ -67,12 +69,24 @@ def read_blocks(sound: "SoundFile", count: int) -> Iterator[NDArray[np.float32]]
         yield block
 
 
+def skip_to(sound: "SoundFile", start: int) -> None:
+    """Moves a file that has just been opened to a sample."""
+    import soundfile
+
+    # The decoders of MP3 and Ogg need the frames before a sample to get it right, and some others cannot seek at all.
+    run_up = min(start, _RUN_UP_SAMPLES) if sound.format in ("MP3", "OGG") else 0
+    run_up = run_up if soundfile.SoundFile.seekable(sound) else start
+    if start > run_up:
+        sound.seek(start - run_up)
+    deque(read_blocks(sound, run_up), maxlen=0)
+
+
 def truncated(path: str, found: int, declared: int, unit: str) -> ValueError:
     """The error for a file that holds less than it declares."""
     return ValueError(f"{path} is truncated: it holds {found:,} of the {declared:,} {unit} declared. Copy it again.")
 
 
-@lru_cache(maxsize=64)  # the segments of one file share the pass
+@lru_cache(maxsize=1 << 16)  # the segments of one file, and the epochs, share the pass
 def _measure(path: str, *stamp: int) -> tuple[int, float]:
     """The number of samples and the greatest finite magnitude, by decoding the whole file."""
     length, peak = 0, 0.0
@@ -157,7 +171,8 @@ def _amend_wav(file: _AmendedFile) -> bool:
             raise _joined(file.path)
         if after.startswith(_TAGS) or (_is_chunk_name(after) and int.from_bytes(after[4:8], "little") <= rest):
             return False
-    if rest <= _HEAD_BYTES and not any(tail):
+    file.seek(end)
+    if not any(block.strip(b"\0") for block in iter(lambda: file.read(_BLOCK_SAMPLES), b"")):
         return False
     file.unknown_fields = [4, start + 4]
     return True

@@ -76,6 +76,10 @@ class CacheEntry:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
+    def discard(self) -> None:
+        """Has the next `build` start afresh, for an entry that something besides its sources has outdated."""
+        (self.folder / _MANIFEST).unlink(missing_ok=True)
+
     def open(self) -> Path:
         """Returns the folder of the built entry."""
         if not self.is_built():

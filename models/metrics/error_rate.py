@@ -1,5 +1,6 @@
 """Error rates of whole corpora, and their confidence intervals."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ class ErrorRate(CountingMetric):
         with self.sync_context():
             # As kinds of utterance with their frequencies, which depend on no order and are few.
             kinds, frequencies = np.unique(self._counts().numpy(force=True), axis=0, return_counts=True)
+        if not kinds[:, 1].any():
+            return math.nan, math.nan
         size, rng = frequencies.sum(), np.random.RandomState(0)  # the one generator that is promised never to change
         draws = (rng.multinomial(size, frequencies / size, _BLOCK) @ kinds for _ in range(_RESAMPLES // _BLOCK))
         errors, lengths = np.concatenate(list(draws)).T

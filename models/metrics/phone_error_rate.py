@@ -28,6 +28,8 @@ class PhoneErrorRate(ErrorRate):
 
     errors: Tensor
     reference_phones: Tensor
+    summed_rates: Tensor
+    utterances: Tensor
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class PhoneErrorRate(ErrorRate):
         self.scoring = one_of("scoring", scoring, get_args(Scoring))
         pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
         self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
-        self._add_counters(errors=(), reference_phones=())
+        self._add_counters(errors=(), reference_phones=(), summed_rates=(), utterances=())
 
     def tokens(self, labels: Sequence[int | str]) -> list[str]:
         """The symbols that are scored for one utterance. A symbol that has no label is given as text."""
@@ -56,8 +58,9 @@ class PhoneErrorRate(ErrorRate):
 
     def terms(self, counts: Tensor) -> Tensor:
         errors, lengths = counts.T
+        rates = errors * _FIXED_POINT // lengths.clamp(min=1)
         self.errors += int(errors.sum())
         self.reference_phones += int(lengths.sum())
-        if self.scoring != "qcnn":
-            return counts
-        return torch.stack([errors * _FIXED_POINT // lengths.clamp(min=1), torch.full_like(errors, _FIXED_POINT)], 1)
+        self.summed_rates += int(rates.sum())
+        self.utterances += len(counts)
+        return torch.stack([rates, torch.full_like(rates, _FIXED_POINT)], 1) if self.scoring == "qcnn" else counts

@@ -42,6 +42,7 @@ def saved(name, samples=SAMPLES, **options):
         (None, 1, 16_000, "the rest is left out"),
         (None, 2, 19_750, "may be truncated"),
         (0, 1.23, 19_680, None),
+        (0, 1.5, 19_750, "may be truncated"),
     ],
 )
 def test_a_duration_cuts_unless_it_is_the_files_own_but_for_rounding(offset, duration, count, notice):
@@ -69,7 +70,9 @@ def test_a_wav_whose_header_counts_its_first_block_is_read_whole(size, subtype):
     assert_reads(SAMPLES[16_000:], "a.wav", 1, notice="read to the file's end")
 
 
-@pytest.mark.parametrize("tail", [b"LIST\4\0\0\0INFO", ID3, b"TAG" + b"\1" * 125, bytes(300), b"\n"])
+@pytest.mark.parametrize(
+    "tail", [b"LIST\4\0\0\0INFO", ID3, b"TAG" + b"\1" * 125, bytes(9000), b"\n", b"LIST\xff\0\0\0INFOcut"]
+)
 def test_what_follows_a_wavs_audio_is_not_taken_for_more(tail):
     Path("a.wav").write_bytes(saved("a.wav") + tail)
     assert_reads(SAMPLES, "a.wav")
@@ -114,6 +117,11 @@ def test_other_formats_are_refused_when_cut(kind):
         read("a.raw")
 
 
+def test_a_segment_of_a_file_that_cannot_seek():
+    saved("a.wav", subtype="GSM610")
+    assert_reads(read("a.wav")[0][8000:12_000], "a.wav", 0.5, 0.25)
+
+
 def test_a_cut_ogg_file_draws_a_notice():
     whole = saved("a.ogg", noise(64_000))
     assert_reads(read("a.ogg")[0][48_000:], "a.ogg", 3)
@@ -141,9 +149,10 @@ def test_upsampling_is_reported_at_every_start(caplog):
         caplog.clear()
         ready(SpeechDataModule(entries))
         assert "2 recordings, such as" in caplog.text
+        assert "lists 1 recording(s) a second time" in caplog.text
         assert "a rate of 8,000 Hz, which leaves all above 4,000 Hz empty" in caplog.text
     caplog.clear()
-    ready(SpeechDataModule(entries, sample_rate=8000, num_bins=23))
+    ready(SpeechDataModule(entries[:1], sample_rate=8000, num_bins=23))
     assert not caplog.text
 
 

@@ -87,13 +87,19 @@ def speechbrain_spans(rows):
 
 
 def spreadsheet(rows, name="t.csv", **dialect):
-    header = ["Audio_Filepath ", "Text", "ID", "Speaker", "offset", "", ""]
+    header = ["Audio Filepath ", "Text", "ID", "Speaker", "offset", "", ""]
     return table(name, header, [*([*row.values(), "", "", ""] for row in rows), [""] * 7], "utf-8-sig", **dialect)
 
 
 def packed(rows):
     Path("t.csv.gz").write_bytes(gzip.compress(Path(spreadsheet(rows)).read_bytes()))
     return "t.csv.gz"
+
+
+def blank_cells(rows):
+    header = ["ID", "duration", "wav", "start", "stop", "text", "words", "transcript", "speaker", "spk_id"]
+    lines = ([row["id"], 0.1, row["audio_filepath"], "", " ", "", 2, row["text"], "", row["speaker"]] for row in rows)
+    return table("t.csv", header, lines)
 
 
 def times(rows, *names):
@@ -105,7 +111,7 @@ def times(rows, *names):
 
 
 FORMS = {
-    "manifest": lambda rows: write_json_lines(Path("m.jsonl"), rows),
+    "manifest": lambda rows: write_json_lines(Path("m.tsv.json"), rows),
     "librispeech": lambda rows: "libri",
     "kaldi": kaldi_of,
     "kaldi segments": kaldi_segments,
@@ -116,6 +122,7 @@ FORMS = {
     "semicolons": lambda rows: spreadsheet(rows, delimiter=";"),
     "quoted tabs": lambda rows: spreadsheet(rows, "t.TSV", delimiter="\t"),
     "all quoted": lambda rows: spreadsheet(rows, "t.tsv", delimiter="\t", quoting=csv.QUOTE_ALL),
+    "blank cells": blank_cells,
     "packed": packed,
     "offset and duration": lambda rows: times(rows, "offset", "duration"),
     "start and end": lambda rows: times(rows, "start", "end"),
@@ -200,6 +207,7 @@ def test_what_is_no_corpus_is_named(rows, given, kind, message):
     [
         (b'path,text\nlong.wav,a\nlong.wav,"b\nlong.wav,c\n', "line 3 is not valid CSV.*quotation"),
         (b"path,text\n\nlong.wav,a, b\n", "line 3 has 3 cells, but the header has 2"),
+        (b'path,text\nlong.wav,"a\nlong.wav,b"\n', "line 2: a quotation mark joins this row to the next"),
         (b"path,text,Text\n", "two columns named 'text'"),
         (b"long.wav,a\nlong.wav,b\n", r"line 2: .*keys are \['long.wav', 'a'\]"),
         (b"path,text\n", "lists no recordings"),
@@ -210,6 +218,28 @@ def test_a_bad_table_is_named(rows, text, message):
     Path("t.csv").write_bytes(text)
     with pytest.raises(ValueError, match=f"t.csv.*{message}"):
         ready(SpeechDataModule("t.csv"))
+
+
+def test_audio_that_is_converted_added_or_moved_after_a_first_start_is_noticed(rows):
+    def start(corpus):
+        return ready(SpeechDataModule(corpus)).train_dataset[0]["features"]
+
+    expected, flac = start("libri"), Path(rows[0]["audio_filepath"])
+    soundfile.write(flac.with_suffix(".wav"), *soundfile.read(flac, dtype="int16"))
+    flac.unlink()
+    assert torch.equal(start("libri"), expected)
+    flac.with_stem("19-198-0007").touch()
+    with pytest.raises(ValueError, match=r"0007\.flac has no line"):
+        start("libri")
+    expected = start(table("t.csv", ["path", "text"], [["long.wav", "a"]]))
+    Path("clips").mkdir()
+    Path("long.wav").rename("clips/long.wav")
+    assert torch.equal(start("t.csv"), expected)
+
+
+def test_a_split_without_any_text_draws_a_notice(caplog):
+    ready(SpeechDataModule(write_speech(["a"]), test=write_speech(["", " "], "test", seed=1)))
+    assert caplog.messages == ["In the test split, every transcript is empty."]
 
 
 def test_default_ids_differ_for_different_audio():

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from batchwell import Ragged
 from batchwell.cli import main
-from batchwell.datamodules import SpeechDataModule
+from batchwell.datamodules import SpeechDataModule, TIMITDataModule
 from batchwell.error_report import Comparison, error_report
 from batchwell.models import SpeechCTC, speech_ctc
 from batchwell.models.metrics import ErrorRate
@@ -41,6 +41,7 @@ class Scripted(SpeechCTC):
     ("text", "verbatim", "basic"),
     [
         (" Cafe\u0301,\tit\u2019s\xa0'OK'! ", "Café, it\u2019s 'OK'!", "café it's ok"),
+        ("cafe\u0301's 3.5", "café's 3.5", "café's 3 5"),
         ("well-known «हिन्दी»।", "well-known «हिन्दी»।", "well known हिन्दी"),
     ],
 )
@@ -94,6 +95,13 @@ def test_an_unseen_phone_counts_as_an_error():
     model = Scripted(hidden_size=4, num_layers=1)
     model.says = "ab"
     assert quiet_trainer().test(model, data, verbose=False)[0]["test/per"] == pytest.approx(1 / 5)
+
+
+def test_the_phones_beside_an_unseen_one_are_still_folded(corpus):
+    model = Scripted(hidden_size=4, num_layers=1, spec=ready(TIMITDataModule(corpus)).spec)
+    model.says = ["ao", "ix", "cl", "zh"]
+    data = SpeechDataModule(test=write_speech(["ao ix cl zh", "aa ix cl zh xx"]))
+    assert quiet_trainer().test(model, data, verbose=False)[0]["test/per"] == pytest.approx(1 / 9)
 
 
 @pytest.mark.parametrize("text", ["_", None, 7, ""])
@@ -208,10 +216,13 @@ def test_a_lattice_past_the_limit_is_left_out_of_a_scored_loss(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*longer than max_frames")
-def test_a_training_utterance_past_the_limit_is_refused_unless_the_budget_holds_it(monkeypatch):
+def test_an_utterance_past_the_limit_is_refused_unless_the_budget_holds_it(monkeypatch):
     monkeypatch.setattr("batchwell.models.acoustic.MAX_TRAINING_FRAMES", 40)
+    monkeypatch.setattr("batchwell.models.acoustic.MAX_SCORING_FRAMES", 49)
     entries = write_speech(["a"], lengths=[8240])
-    with pytest.raises(ValueError, match=r"has 50 frames, and SpeechCTC trains on at most 45.*max_seconds"):
+    with pytest.raises(ValueError, match=r"predict split has an utterance of 50 frames.*at most 49 "):
+        quiet_trainer().predict(SpeechCTC(hidden_size=4), SpeechDataModule(entries, predict=entries, max_frames=45))
+    with pytest.raises(ValueError, match=r"train split has an utterance of 50 frames.*at most 45 .*max_seconds"):
         quiet_trainer(max_epochs=1).fit(SpeechCTC(hidden_size=4), SpeechDataModule(entries, max_frames=45))
     (trainer := quiet_trainer(max_epochs=1)).fit(SpeechCTC(hidden_size=4), SpeechDataModule(entries, max_frames=50))
     assert trainer.global_step == 1
