@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-matrix lint bench gpu
+.PHONY: demo test test-model test-matrix lint bench gpu
 
 demo: .venv/installed-demo
 	$(BIN)/batchwell fit --config mnist-sample-conv --overwrite
@@ -9,6 +9,11 @@ demo: .venv/installed-demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not matrix"
+
+# The tests are offline, so the one that needs a real pretrained model finds it here.
+test-model: .venv/installed-dev
+	$(BIN)/python -c "from transformers import AutoModel; \
+	AutoModel.from_pretrained('facebook/wav2vec2-base-960h').save_pretrained('.venv/wav2vec2-base-960h')"
 
 test-matrix: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m matrix

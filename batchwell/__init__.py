@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["Batch", "Ragged", "Sparse", "transcribe"]
 __version__ = "0.2.0"
 
-_SUBPACKAGES = ("callbacks", "datamodules", "models", "synthetic", "testing", "transforms")
+_SUBPACKAGES = ("callbacks", "datamodules", "decoding", "models", "synthetic", "testing", "transforms")
 
 
 def __getattr__(name: str) -> Any:

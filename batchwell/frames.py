@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, get_field
-from batchwell.offsets import length_mask, locate_rows, move
+from batchwell.offsets import length_mask, locate_rows, move, offsets_of
 
 
 def without_padding(batch: Batch, name: str, like: str | None = None) -> Any:
@@ -20,6 +20,14 @@ def padded_size(batch: Batch, name: str) -> int | None:
     """The steps of a padded field's innermost sequences. It bounds their lengths without a look at the data."""
     field, mask = batch[name], batch.get(f"{name}_mask")
     return (field.shape[1] if mask is None else mask.shape[-1]) if isinstance(field, Tensor) else None
+
+
+def stretched(frames: Ragged, lengths: Tensor) -> Ragged:
+    """Sequences of other lengths, in which each frame is the old one at the same share of its sequence."""
+    offsets = offsets_of(lengths)
+    owners, steps = locate_rows(offsets, int(offsets[-1]))
+    nearest = (2 * steps + 1) * frames.lengths[owners] // (2 * lengths[owners])
+    return Ragged(frames.values[frames.offsets[0][owners] + nearest], (offsets,))
 
 
 class Frames:

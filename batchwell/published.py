@@ -55,7 +55,9 @@ BENCHMARKS = {
         },
         [
             Figure("BLSTM 5 x 250 with CTC", 0.184, "Graves et al. 2013, quoted second-hand"),
-            Figure("CNN with CTC", 0.182, "Zhang et al. 2016, quoted second-hand"),
+            Figure("CNN with CTC and PReLU", 0.189, "Zhang et al. 2016, quoted second-hand"),
+            Figure("CNN with CTC and maxout", 0.182, "Zhang et al. 2016, quoted second-hand"),
+            Figure("Quaternion CNN, by its own scoring", 0.1964, "Parcollet et al. 2018, quoted second-hand"),
         ],
     ),
     "AN4": Benchmark(

@@ -10,7 +10,13 @@ RESULTS_VERSION = 1
 UNCERTAINTIES = ("_stderr", "_ci_low", "_ci_high")  # the endings of metrics that qualify another
 
 _KINDS: dict[str, type] = {"metrics": dict, "protocol": dict, "protocols": dict, "superseded": list}
-_PROTOCOL_KINDS: dict[str, type] = {"departures": list, "scores": list, "training": list, "steps_in_scoring": list}
+_PROTOCOL_KINDS: dict[str, type] = {
+    "departures": list,
+    "scores": list,
+    "training": list,
+    "steps_in_scoring": list,
+    "decoder": dict,
+}
 _STAGE_KINDS: dict[str, type] = {"data": dict, "model_options": dict, "callbacks": list}
 
 

@@ -18,6 +18,7 @@ _INCIDENTAL = {
     ),
     *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
     *("eval_batch_size", "eval_seed", "val_samples", "test_samples", "scoring", "top_k", "predict", "predict_files"),
+    "decoder",
     *("accelerator", "devices", "num_nodes", "strategy", "deterministic", "benchmark", "num_sanity_val_steps"),
     *("logger", "log_every_n_steps", "profiler", "callbacks"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing"),
@@ -45,6 +46,7 @@ def run_settings(protocol: Mapping[str, Any], config: Mapping[str, Any]) -> dict
         settings["earlier training"] = [{"steps": each.get("steps"), **changed} for each, changed in stretches]
 
     settings |= {"checkpoint": protocol.get("checkpoint", "last.ckpt"), "eval_seed": protocol.get("eval_seed")}
+    settings |= _prefixed("decoder", protocol.get("decoder") or {})
     # Where validation or the clock picks the step, it is an outcome, and not a setting.
     if not (settings["checkpoint"] == "best.ckpt" or "EarlyStopping" in callbacks or "trainer.max_time" in settings):
         settings["steps"] = protocol.get("training_steps")

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -12,11 +13,16 @@ from torchmetrics import MeanMetric
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged, num_examples
 from batchwell.frames import padded_size, without_padding
+from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
-from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, LSTMSpeechEncoder
+from batchwell.models.decoder import Alphabet, Decoder
+from batchwell.models.layers.speech_encoders import EncoderName, named_encoder
 from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
-from batchwell.spelling import Units, join_symbols, split_symbols
+from batchwell.models.metrics.recognition import RecognitionRates
+from batchwell.models.pretrained import PretrainedEncoder
+from batchwell.published import IN_TRAINING
+from batchwell.spelling import split_symbols
 
 # The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
 MAX_TRAINING_FRAMES, MAX_SCORING_FRAMES = 12_000, 60_000
@@ -27,15 +33,18 @@ class AcousticModel(ReferenceModel):
     """Scores the labels of each frame of `features`, padded or ragged.
 
     Args:
-        encoder: A bidirectional LSTM, or convolutions on the layout that `ConvReshape` gives.
+        encoder: `lstm`, bidirectional; `conv`, `quaternion` or its `real_twin`, on the layout that `ConvReshape` gives;
+            or a module such as `PretrainedEncoder`, which maps padded `(inputs, lengths)` to `(outputs, lengths)`.
         hidden_size: The width of each LSTM direction, or of the dense layers after the convolutions.
-        num_layers: The number of LSTM layers or of convolutions.
-        channels: The feature maps of each convolution.
-        dropout: The dropout between layers.
+        num_layers: The number of LSTM layers or of convolutions; the quaternion CNN has one more before them.
+        channels: The real feature maps of each convolution; the quaternion CNN's second half has twice as many.
+        dropout: The dropout between a built-in encoder's layers.
         learning_rate: AdamW's learning rate.
+        encoder_learning_rate: Another rate for the encoder, such as a lower one for fine-tuning.
         weight_decay: AdamW's weight decay.
         schedule: Whether the rate stays, or falls along a cosine over the Trainer's `max_epochs`.
         scoring: The convention of the phone error rate: Kaldi's, SpeechBrain's or that of the quaternion CNN's code.
+        decoder: For `SpeechCTC`, such as `BeamSearch`. Training validates without it, and checkpoints do not hold it.
         spec: A datamodule's `spec`, to build the layers now; by default they are built from the Trainer's data.
     """
 
@@ -47,23 +56,35 @@ class AcousticModel(ReferenceModel):
     def __init__(
         self,
         *,
-        encoder: Literal["lstm", "conv"] = "lstm",
+        encoder: EncoderName | nn.Module = "lstm",
         hidden_size: int = 250,
         num_layers: int = 3,
         channels: int = 128,
         dropout: float = 0.2,
         learning_rate: float = 1e-3,
+        encoder_learning_rate: float | None = None,
         weight_decay: float = 0.01,
         schedule: Literal["constant", "cosine"] = "constant",
         scoring: Scoring = "kaldi",
+        decoder: Decoder | None = None,
         spec: Spec | None = None,
     ) -> None:
         super().__init__()
-        one_of("encoder", encoder, ("lstm", "conv"))
+        if (module := own_encoder.encoder_from(encoder)) is None:
+            one_of("encoder", encoder, get_args(EncoderName))
+        if decoder is not None and not (isinstance(decoder, Decoder) and self.num_blanks):
+            raise TypeError(
+                f"decoder takes a Decoder, and only in SpeechCTC, but {type(self).__name__} got {decoder!r}."
+            )
         one_of("schedule", schedule, ("constant", "cosine"))
         for name, size in {"hidden_size": hidden_size, "num_layers": num_layers, "channels": channels}.items():
             whole_number(name, size)
-        self.save_hyperparameters(ignore="spec")
+        self.save_hyperparameters(ignore=["spec", "encoder", "decoder"])
+        saved = encoder if module is None else own_encoder.saved_form(module)
+        self.hparams["encoder"] = self._hparams_initial["encoder"] = saved
+        self.decoder, self._has_own_encoder = decoder, module is not None
+        if module is not None:
+            self.encoder = module
         self._last_batch_had_loss = True
         self.use_spec(spec)
 
@@ -72,12 +93,13 @@ class AcousticModel(ReferenceModel):
         """The terms whose mean is the loss."""
 
     def needs(self, spec: Spec) -> dict[str, Any]:
-        if "waveform" in spec["fields"] and "features" not in spec["fields"]:
+        field = _input_field(spec["fields"])
+        if field == "waveform" and not self._has_own_encoder:
             raise ValueError(
-                f"{type(self).__name__} takes features, but the data gives a waveform. Set features='fbank', or add "
-                "a transform that makes them, such as Fbank(field='waveform')."
+                f"The {self.hparams['encoder']} encoder takes features, but the data gives a waveform. Set "
+                "features='fbank', or add a transform that makes them, such as Fbank(field='waveform')."
             )
-        shape = self.field(spec, "features")["shape"]
+        shape = self.field(spec, field)["shape"]
         self.field(spec, "phonemes")
         if "phones" not in spec:
             raise ValueError(f"{type(self).__name__} needs the symbols of a speech datamodule, as spec['phones'].")
@@ -91,28 +113,34 @@ class AcousticModel(ReferenceModel):
 
     def build(self, spec: Spec) -> None:
         options, shape = self.hparams, self.needs(spec)["frames of shape"]
-        if not shape or not all(isinstance(size, int) for size in shape):
+        if not (shape or self._has_own_encoder) or not all(isinstance(size, int) for size in shape):
             raise ValueError(f"{type(self).__name__} needs features [B, T, ...], batch first. Remove any Transpose.")
         if options["scoring"] == "qcnn" and spec.get("phone_set") in (48, 39):
             raise ValueError("scoring='qcnn' counts q, which folding drops. Train on data with phone_set=61.")
-        sizes = (shape, options["hidden_size"], options["num_layers"])
-        self.encoder = (
-            ConvSpeechEncoder(*sizes, options["channels"], options["dropout"])
-            if options["encoder"] == "conv"
-            else LSTMSpeechEncoder(*sizes, options["dropout"])
-        )
+        for each in self._pretrained():
+            if (rate := spec.get("feature_options", {}).get("sample_rate")) not in (None, each.sample_rate):
+                raise ValueError(f"{each.name} takes {each.sample_rate} Hz, but the data has sample_rate={rate}.")
+        if self._has_own_encoder:
+            width = own_encoder.output_size(self.encoder, shape)
+        else:
+            sizes = (options[name] for name in ("hidden_size", "num_layers", "channels", "dropout"))
+            self.encoder = encoder = named_encoder(options["encoder"], shape, *sizes)
+            width = encoder.output_size
         self.phones: list[str] = spec["phones"]
-        self.output = nn.Linear(self.encoder.output_size, len(self.phones) + self.num_blanks)
-        self.error_rate = PhoneErrorRate(self.phones, spec.get("scored_as"), options["scoring"])
+        self.alphabet = Alphabet(self.phones, spec.get("units", "symbols"), spec.get("text_normalization", "verbatim"))
+        self.output = nn.Linear(width, len(self.phones) + self.num_blanks)
+        self.scores, self.greedy_scores = (
+            RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"]) for _ in range(2)
+        )
         self.mean_loss = MeanMetric()
-        self.units: Units = spec.get("units", "symbols")
-        if self.units != "symbols":
-            self.word_error_rate, self.character_error_rate = ErrorRate(), ErrorRate()
-        self.monitor = self._monitor()
+        if self.monitor[0] in ("val/per", "val/wer"):
+            self.monitor = (f"val/{next(iter(self.scores.rates))}", "min")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = getattr(self._datamodule(), "spec", {})
+        data, cache_dir = getattr(self._datamodule(), "spec", {}), getattr(self._datamodule(), "cache_dir", None)
+        for each in self._pretrained():
+            each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
         for split in _SPLITS_OF_STAGE.get(stage, ()):
             limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, data.get("max_frames") or 0)
             if (longest := data.get("longest_frames", {}).get(split, 0)) > limit:
@@ -122,17 +150,44 @@ class AcousticModel(ReferenceModel):
                     "or, if the machine has the memory, raise max_frames to its length."
                 )
 
+    def teardown(self, stage: str) -> None:
+        for each in self._pretrained():
+            each.cache_dir = None
+
+    @property
+    def error_rate(self) -> ErrorRate:
+        """The metric of the main score."""
+        return next(iter(self.scores.rates.values()))
+
+    @property
+    def active_decoder(self) -> Decoder | None:
+        """The decoder, unless a Trainer is fitting."""
+        trainer = self.attached_trainer
+        is_fitting = trainer and trainer.state.fn == "fit" and not trainer.state.stopped
+        return None if is_fitting else self.decoder
+
     @property
     def protocol(self) -> dict[str, Any]:
-        if self.units != "symbols":
-            return {"decoding": "best path"}
-        scored = {symbol for symbol in self.error_rate.scored_as if symbol}
-        return {"scoring": self.hparams["scoring"], "scored_phones": len(scored), "decoding": "best path"}
+        protocol: dict[str, Any] = {"decoding": "best path"}
+        if isinstance(self.error_rate, PhoneErrorRate):
+            scored = {symbol for symbol in self.error_rate.scored_as if symbol}
+            protocol = {"scoring": self.hparams["scoring"], "scored_phones": len(scored), **protocol}
+        if decoder := self.active_decoder:
+            protocol |= {"decoding": type(decoder).__name__, "decoder": decoder.protocol}
+        if pretrained := self._pretrained():
+            protocol["pretrained"] = [each.protocol for each in pretrained]
+            protocol["departures"] = [
+                f"{IN_TRAINING}{each.name} was pretrained on outside data ({each.trained_on or 'not stated'})."
+                for each in pretrained
+            ]
+        return protocol
 
     def forward(self, batch: Batch) -> Ragged:
-        """The logits of each real frame, `[N, classes]`."""
-        self.require_spec()
-        encoded: Ragged = self.encoder(without_padding(batch, "features"), padded_size(batch, "features"))
+        """The logits of each real frame of the encoder's, `[N, classes]`."""
+        field = _input_field(self.require_spec()["fields"])
+        if self._has_own_encoder:
+            return own_encoder.encode(self.encoder, batch, field).map(self.output)
+        encoded: Ragged = self.encoder(without_padding(batch, field), padded_size(batch, field))
         return encoded.map(self.output)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -142,6 +197,13 @@ class AcousticModel(ReferenceModel):
         return losses.sum() / max(len(losses), 1)
 
     def decode(self, logits: Ragged) -> list[list[int]]:
+        """The labels of each utterance, by the decoder or else by the best path."""
+        if (decoder := self.active_decoder) is None:
+            return self.best_path(logits)
+        scores = logits.map(lambda values: values.detach().float().log_softmax(1)).to("cpu").to_list()
+        return [decoder(each.numpy(), self.alphabet) for each in scores]
+
+    def best_path(self, logits: Ragged) -> list[list[int]]:
         """The best label of each frame, with runs merged and blanks removed."""
         paths = logits.map(lambda values: values.argmax(1)).to("cpu").to_list()
         return [[label for label in path.unique_consecutive().tolist() if label < len(self.phones)] for path in paths]
@@ -155,36 +217,33 @@ class AcousticModel(ReferenceModel):
         labels = [each.tolist() for each in without_padding(batch, "phonemes").to("cpu").to_list()]
         numbers = {symbol: number for number, symbol in enumerate(self.phones)}
         for row, text in enumerate(batch.get("text", ())):
-            if not numbers.keys() >= {*(symbols := split_symbols(text, self.units))}:
+            if not numbers.keys() >= {*(symbols := split_symbols(text, self.alphabet.units))}:
                 labels[row] = [numbers.get(symbol, symbol) for symbol in symbols]
         return labels
 
-    def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
-        """Adds a batch to the scores of `val` or `test`."""
-        pair = self.decode(logits), self.references(batch)
-        if self.units == "symbols":
-            self.error_rate.update(*pair)
-        else:
-            self.word_error_rate.update(*map(self._tokens, pair))
-            self.character_error_rate.update(*map(self._texts, pair))
+    def score(self, logits: Ragged, batch: Batch, stage: str) -> dict[str, Any] | None:
+        """Adds a batch to the scores of `val` or `test`. It returns the tokens that it compared, for `ErrorWriter`."""
+        hypotheses, references = self.decode(logits), self.references(batch)
+        self.scores.update(hypotheses, references)
+        if self.active_decoder:
+            self.greedy_scores.update(self.best_path(logits), references)
         self.mean_loss.update(self.losses(logits, batch))
-        for name, rate in self._rates().items():
-            self.log(f"{stage}/{name}", rate, prog_bar=True, batch_size=logits.batch_size)
+        for name, rate in self._rates(stage).items():
+            self.log(name, rate, prog_bar=True, batch_size=logits.batch_size)
         self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
+        return {"hypothesis": self.scores.tokens(hypotheses), "reference": self.scores.tokens(references)}
 
     def training_step(self, batch: Batch) -> Tensor:
         loss = self.loss(batch)
         if self._last_batch_had_loss:
-            self.log_training_loss(loss, num_examples(batch["features"]))
+            self.log_training_loss(loss, num_examples(batch["phonemes"]))
         return loss
 
     def validation_step(self, batch: Batch) -> None:
         self.score(self(batch), batch, "val")
 
-    def test_step(self, batch: Batch) -> dict[str, Any]:
-        """Also returns the words or phones that were compared, for `ErrorWriter`."""
-        self.score(logits := self(batch), batch, "test")
-        return {"hypothesis": self._tokens(self.decode(logits)), "reference": self._tokens(self.references(batch))}
+    def test_step(self, batch: Batch) -> dict[str, Any] | None:
+        return self.score(self(batch), batch, "test")
 
     def on_validation_epoch_end(self) -> None:
         self._log_intervals("val")
@@ -194,11 +253,20 @@ class AcousticModel(ReferenceModel):
 
     def predict_step(self, batch: Batch) -> dict[str, Any]:
         labels = self.decode(self(batch))
-        return {"phones": self.spell(labels)} if self.units == "symbols" else {"text": self._texts(labels)}
+        return (
+            {"phones": self.spell(labels)} if self.alphabet.units == "symbols" else {"text": self.scores.texts(labels)}
+        )
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
-        optimizer = torch.optim.AdamW(self.parameters(), options["learning_rate"], weight_decay=options["weight_decay"])
+        trained = dict(self.named_parameters())
+        groups: list[dict[str, Any]] = []
+        if (rate := options["encoder_learning_rate"]) is not None:
+            groups.append(
+                {"params": [trained.pop(name) for name in [*trained] if name.startswith("encoder.")], "lr": rate}
+            )
+        groups.insert(0, {"params": list(trained.values())})
+        optimizer = torch.optim.AdamW(groups, options["learning_rate"], weight_decay=options["weight_decay"])
         if options["schedule"] == "constant":
             return optimizer
         epochs = self.trainer.max_epochs
@@ -209,27 +277,20 @@ class AcousticModel(ReferenceModel):
         )
         return [optimizer], [cosine]
 
-    def _monitor(self) -> tuple[str, Literal["min", "max"]]:
-        name, mode = self.monitor
-        return f"val/{next(iter(self._rates()))}" if name in ("val/per", "val/wer") else name, mode
+    def _pretrained(self) -> list[PretrainedEncoder]:
+        return [module for module in self.modules() if isinstance(module, PretrainedEncoder)]
 
-    def _rates(self) -> dict[str, ErrorRate]:
-        if self.units == "symbols":
-            return {"per": self.error_rate}
-        return {"wer": self.word_error_rate, "cer": self.character_error_rate}
-
-    def _texts(self, sequences: list[list[Any]]) -> list[str]:
-        spelled = ([each if isinstance(each, str) else self.phones[each] for each in labels] for labels in sequences)
-        return [join_symbols(symbols, self.units) for symbols in spelled]
-
-    def _tokens(self, sequences: list[list[Any]]) -> list[list[str]]:
-        if self.units == "symbols":
-            return [self.error_rate.tokens(labels) for labels in sequences]
-        return [text.split() for text in self._texts(sequences)]
+    def _rates(self, stage: str) -> dict[str, ErrorRate]:
+        kinds = {"": self.scores, **({"greedy_": self.greedy_scores} if self.active_decoder else {})}
+        return {f"{stage}/{kind}{name}": rate for kind, scores in kinds.items() for name, rate in scores.rates.items()}
 
     def _log_intervals(self, stage: str) -> None:
         logger = None if stage == "test" else False  # they would crowd the learning curves
-        for name, rate in self._rates().items():
+        for name, rate in self._rates(stage).items():
             if rate.update_called:
-                bounds = dict(zip((f"{stage}/{name}_ci_low", f"{stage}/{name}_ci_high"), rate.interval(), strict=True))
+                bounds = dict(zip((f"{name}_ci_low", f"{name}_ci_high"), rate.interval(), strict=True))
                 self.log_dict(bounds, logger=logger, sync_dist=True, reduce_fx="max")  # equal on all ranks
+
+
+def _input_field(fields: dict[str, Any]) -> str:
+    return "waveform" if "waveform" in fields and "features" not in fields else "features"

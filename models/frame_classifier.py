@@ -7,13 +7,13 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.batch import Batch, Ragged
-from batchwell.frames import without_padding
+from batchwell.frames import stretched, without_padding
 from batchwell.models.acoustic import AcousticModel
 from batchwell.models.base import Spec
 
 
 class FrameClassifier(AcousticModel):
-    """An LSTM or convolutional encoder that names the phone of each frame (Graves and Schmidhuber 2005).
+    """An encoder that names the phone of each frame (Graves and Schmidhuber 2005).
 
     It logs `accuracy`, the share of labelled frames that get their phone, unfolded; `loss`, in nats per labelled
     frame; and `per`, the phone error rate of the frames' phones with runs merged.
@@ -43,11 +43,12 @@ class FrameClassifier(AcousticModel):
             )
         return torch.nn.functional.cross_entropy(scores.float(), labels, reduction="none")
 
-    def score(self, logits: Ragged, batch: Batch, stage: str) -> None:
-        super().score(logits, batch, stage)
+    def score(self, logits: Ragged, batch: Batch, stage: str) -> dict[str, Any] | None:
+        compared = super().score(logits, batch, stage)
         scores, labels = _labelled_frames(logits, batch)
         self.accuracy.update(scores.argmax(1), labels)
         self.log(f"{stage}/accuracy", self.accuracy, prog_bar=True, batch_size=logits.batch_size)
+        return compared
 
     def predict_step(self, batch: Batch) -> dict[str, Any]:
         logits: Ragged = self(batch)
@@ -56,6 +57,9 @@ class FrameClassifier(AcousticModel):
 
 
 def _labelled_frames(logits: Ragged, batch: Batch) -> tuple[Tensor, Tensor]:
-    labels = without_padding(batch, "frame_labels", like="features").values
+    framewise = without_padding(batch, "frame_labels", like="features" if "features" in batch else None)
+    labels = framewise.values
+    if len(labels) != len(logits.values):  # the encoder has shortened time
+        logits = stretched(logits, framewise.lengths)
     labelled = (labels >= 0).nonzero().flatten()
     return logits.values[labelled], labels[labelled]

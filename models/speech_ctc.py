@@ -13,11 +13,11 @@ MAX_SCORED_LATTICE = 1 << 27  # frames times states; each takes four bytes
 
 
 class SpeechCTC(AcousticModel):
-    """An LSTM or convolutional encoder, trained with CTC and decoded by the best path.
+    """An encoder trained with CTC, and decoded by the best path or by a `decoder`.
 
     The blank follows the last symbol. It logs error rates as fractions: `per` for phones, or `wer` and `cer` for
     characters and words. `loss` is the negative log-likelihood in nats per symbol, averaged over the utterances that
-    have enough frames for their labels.
+    have enough frames for their labels. With a decoder, the best path's rates are `greedy_per` and so on.
     """
 
     monitor = ("val/per", "min")

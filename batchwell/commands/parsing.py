@@ -71,14 +71,14 @@ class BatchwellCLI(LightningCLI):
 
     Args:
         command: The command's name.
-        configs: Its config files; later ones win.
+        configs: Its configs, as files or as text; later ones win.
         flags: Its other arguments.
     """
 
-    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str]) -> None:
+    def __init__(self, command: str, configs: Sequence[Path | str], flags: Sequence[str]) -> None:
         self.command, self.flags = command, flags
         # A class is known by its short name only once it is imported. A user's own may lie in the working folder.
-        for package in ("callbacks", "datamodules", "models", "transforms"):
+        for package in ("callbacks", "datamodules", "decoding", "models", "transforms"):
             import_module(f"batchwell.{package}")
         if (folder := str(Path.cwd())) not in sys.path:
             sys.path.append(folder)

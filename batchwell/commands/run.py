@@ -52,7 +52,7 @@ def main(command: str, args: Sequence[str]) -> None:
 class RunCLI(BatchwellCLI):
     """Adds the run folder, its logger and its callbacks to what the config asks for."""
 
-    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str], folder: RunFolder) -> None:
+    def __init__(self, command: str, configs: Sequence[Path | str], flags: Sequence[str], folder: RunFolder) -> None:
         self.folder = folder
         super().__init__(command, configs, flags)
 

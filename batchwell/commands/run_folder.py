@@ -1,6 +1,7 @@
 """A run's folder: which one a command means, and what it holds."""
 
 import argparse
+import json
 import logging
 import os
 import zipfile
@@ -26,7 +27,14 @@ _OUTPUTS = (
     *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves", "batch")),
     *(
         name.format(kind)
-        for name in ("predictions{}.jsonl", "submission{}.csv", "errors{}.txt")
+        for name in (
+            "predictions{}.jsonl",
+            "submission{}.csv",
+            "errors{}.txt",
+            "decoder{}.yaml",
+            "lm{}.arpa",
+            "lexicon{}.txt",
+        )
         for kind in ("", ".previous*", ".trial")
     ),
     *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
@@ -40,6 +48,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
+        self.decoder = self.path / "decoder.yaml"
         self.checkpoints = self.path / "checkpoints"
 
     @classmethod
@@ -54,15 +63,15 @@ class RunFolder:
             return cls(named[-1])
         if command != "fit" and given.ckpt_path and Path(given.ckpt_path).suffix:
             run = cls(Path(given.ckpt_path).expanduser().resolve().parent.parent)
-            if run._is_run():
+            if run.is_run():
                 return run
         for config in reversed(configs):
             home, settings = cls(config.parent), read_config(config)
             root = settings.get("trainer.default_root_dir") or _root_in(settings.get("trainer"), config.parent)
-            if home.config == config and (home._is_run() or (root is None and is_unedited(config))):
+            if home.config == config and (home.is_run() or (root is None and is_unedited(config))):
                 return home
             if root is not None:
-                if command == "fit" and is_saved_config(config) and cls(root)._is_run():
+                if command == "fit" and is_saved_config(config) and cls(root).is_run():
                     _mind_copied_config(config, root, flags)
                 return cls(root)
         if configs or command == "fit" or any(flag.startswith(("-h", "--help", "--print_config")) for flag in flags):
@@ -73,12 +82,12 @@ class RunFolder:
             raise ValueError(f"Say which run to {command}, with --config RUN/config.yaml ({found}).")
         return cls(runs[0])
 
-    def evaluation_configs(self, configs: Sequence[Path]) -> list[Path]:
-        """The run's saved config comes first, and stands in for the shipped one that it was made from."""
+    def evaluation_configs(self, configs: Sequence[Path], *, tuned: bool = True) -> list[Path | str]:
+        """The run's saved config, which stands in for the shipped one that it came from; its decoder; the others."""
         if not self.config.is_file():
             return list(configs)
         own = [config for config in configs if config != self.config and config not in shipped_configs().values()]
-        return [self.config, *own]
+        return [self.config, *([self._decoder_config()] if tuned and self.decoder.is_file() else []), *own]
 
     def checkpoint_to_evaluate(self, ckpt_path: str | None) -> Path:
         """The checkpoint of that name or path; by default the run's last."""
@@ -155,7 +164,16 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()  # only if the run wrote nothing
 
-    def _is_run(self) -> bool:
+    def _decoder_config(self) -> str:
+        """What `tune` saved, as the text of a config. Its relative paths start from the run, which may have moved."""
+        options = read_config(self.decoder)
+        for name in ("language_model", "lexicon"):
+            options[name] = options.get(name) and str(self.path / Path(str(options[name])).expanduser())
+        decoder = {"class_path": "batchwell.decoding.BeamSearch", "init_args": options}
+        return json.dumps({"model": {"init_args": {"decoder": decoder}}}, ensure_ascii=False)
+
+    def is_run(self) -> bool:
+        """Whether `fit` has run here."""
         if is_saved_config(self.config):
             return any((self.path / name).exists() for name in ("checkpoints", "logs", "results.json"))
         return self.config.is_file() and any((self.checkpoints / f"{name}.ckpt").exists() for name in ("last", "best"))
@@ -164,7 +182,7 @@ class RunFolder:
         """An edited copy of a saved config is the user's too, unless it has its run beside it."""
         if not self.config.exists() or is_unedited(self.config):
             return False
-        return not (is_saved_config(self.config) and self._is_run())
+        return not (is_saved_config(self.config) and self.is_run())
 
     def _holds(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve()

@@ -1,18 +1,18 @@
-# A bidirectional LSTM with CTC on AN4's characters; minutes on a CPU.
+# A bidirectional LSTM with CTC on AN4's characters; under half an hour on a CPU.
 seed_everything: 0
 model:
   class_path: batchwell.models.SpeechCTC
   init_args:
-    hidden_size: 128
+    hidden_size: 160
     num_layers: 3
-    dropout: 0.2
-    learning_rate: 0.003
+    dropout: 0.3
+    learning_rate: 0.002
     weight_decay: 0.05
     schedule: cosine
 data:
   class_path: batchwell.datamodules.AN4DataModule
   init_args:
-    max_frames: 4000
+    max_frames: 2000
     speed_perturbation: [0.9, 1.0, 1.1]
     transforms:
       - class_path: batchwell.transforms.Subsample
@@ -23,6 +23,6 @@ data:
         init_args:
           max_frames: 5
 trainer:
-  max_epochs: 40
-  check_val_every_n_epoch: 5
+  max_epochs: 70
+  check_val_every_n_epoch: 10
   gradient_clip_val: 1.0

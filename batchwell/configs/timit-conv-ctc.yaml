@@ -1,4 +1,4 @@
-# Ten convolutions with CTC on TIMIT's three-channel features, after Zhang et al. 2016.
+# Ten convolutions with PReLU and CTC on TIMIT, after Zhang et al. 2016, who report a PER of 18.9% for it.
 seed_everything: 0
 model:
   class_path: batchwell.models.SpeechCTC

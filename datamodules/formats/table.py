@@ -31,7 +31,7 @@ def read_table(path: Path, *, unquoted_column: str | None = None) -> Iterator[tu
     first, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (0, ""))
     delimiter = max(",;\t", key=header.count)
     rows = (
-        _tab_rows(chain([header], lines), keeps_quotes=unquoted_column in map(_column_name, header.split("\t")))
+        _tab_rows(chain([header], lines), keeps_quotes=unquoted_column in [*map(_column_name, header.split("\t"))])
         if delimiter == "\t"
         else csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     )

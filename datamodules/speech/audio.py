@@ -1,7 +1,10 @@
 """Reads a recording, or a part of one, as mono samples at a chosen rate."""
 
 import logging
+import math
+from collections.abc import Iterator
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +82,22 @@ def read_audio(
     for notice in notices:
         log.warning("%s has %s.", path, notice)
     return samples
+
+
+def clip_pieces(clip: Clip, sample_rate: int, seconds: float, overlap: float) -> Iterator[tuple[float, Samples]]:
+    """A clip of any length in overlapping pieces of at most `seconds`, each with its start. Notices are logged."""
+    with open_sound(clip.path) as sound:
+        rate, (first, count) = sound.file.samplerate, _span(clip, sound)
+    size, shared, said = round(seconds * rate), round(overlap * rate), set[str]()
+    # As even as can be, so that no piece is too short to give the model any context.
+    num_pieces = max(math.ceil((count - shared) / (size - shared)), 1)
+    for start, stop in pairwise((count - shared) * number // num_pieces for number in range(num_pieces + 1)):
+        piece = clip._replace(offset=first + start, duration=stop - start + shared, in_samples=True)
+        samples, notices = read_clip(piece if num_pieces > 1 else clip, sample_rate)
+        for notice in sorted({*sound.notices, *notices} - said):
+            said.add(notice)
+            log.warning("%s has %s.", clip.path, notice)
+        yield start / rate, samples
 
 
 def clip_seconds(clip: Clip) -> float:

@@ -1,6 +1,6 @@
 """One split of cached speech, served in a chosen set of symbols and with chosen statistics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -124,6 +124,10 @@ class SpeechDataset(BatchDataset):
             raise ValueError(self.unusable_reason)
         example = super().__getitem__(index)
         return {name: value for name, value in example.items() if not name.endswith(("_lengths", "_mask"))}
+
+    def transcripts(self) -> Iterator[list[int]]:
+        """The labels of every utterance, without its sound."""
+        return (self._labels(np.arange(*span)).tolist() for span in pairwise(self._label_starts))
 
     def speakers(self, indices: Indices | Sequence[int]) -> list[str]:
         """Who speaks these utterances, or "", whether or not batches say so."""

@@ -85,6 +85,12 @@ def _stretch(speed: float) -> Fraction:
     return Fraction(100, round(100 * speed))
 
 
+def feature_steps(steps: Sequence[Transform]) -> list[Transform]:
+    """Those of the steps that may change a model's input."""
+    others = (step for step in steps if type(step) not in _STEPS_THAT_KEEP_FEATURES)
+    return [step for step in others if getattr(step, "field", "features") in ("features", "waveform")]
+
+
 def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
     """The name of each step that may change the features, and its options if `repeat_steps` can make it again."""
     return [
@@ -92,9 +98,7 @@ def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
             "name": step_name(step),
             "options": _arguments(step) if type(step) in _REPEATABLE.values() else None,
         }
-        for step in steps
-        if type(step) not in _STEPS_THAT_KEEP_FEATURES
-        and getattr(step, "field", "features") in ("features", "waveform")
+        for step in feature_steps(steps)
     ]
 
 

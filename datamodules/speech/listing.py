@@ -27,7 +27,7 @@ def listing_entry(cache_dir: Path, corpora: Sequence[Corpus], *, needs_text: boo
 
 def write_listing(corpora: Sequence[Corpus], folder: Path) -> None:
     """Reads the corpora, one after another, and gives different audio different ids."""
-    recordings = _with_distinct_ids(list(chain.from_iterable(map(_read_some, corpora))))
+    recordings = with_distinct_ids(list(chain.from_iterable(map(_read_some, corpora))))
     lines = [json.dumps(recording).encode() for recording in recordings]
     np.save(folder / "offsets.npy", array_offsets([len(line) for line in lines]))
     np.save(folder / "lines.npy", np.frombuffer(b"".join(lines), np.uint8))
@@ -78,7 +78,7 @@ def _read_some(corpus: Corpus) -> list[Recording]:
     return recordings
 
 
-def _with_distinct_ids(recordings: list[Recording]) -> list[Recording]:
+def with_distinct_ids(recordings: list[Recording]) -> list[Recording]:
     """An id that came from the audio's name grows only if other audio has it too."""
     for longer_id in (_id_with_span, _id_with_path):
         clips = defaultdict(set)

@@ -8,7 +8,7 @@ import torch
 
 from batchwell.batch import Batch, Ragged
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
-from batchwell.offsets import locate_rows, offsets_of
+from batchwell.frames import stretched
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.features import FRAMEWISE_FIELDS
 from batchwell.transforms.noise import Noise
@@ -49,13 +49,5 @@ class ChooseSpeed(RandomTransform):
                 for row, sound in zip(rows, played, strict=True):
                     sounds[row] = sound
         lengths = torch.from_numpy(self.frame_counts[choices, indices])
-        stretched = {name: _stretched(batch[name], lengths) for name in FRAMEWISE_FIELDS if name in batch}
-        return {**batch, self.signals.field: Ragged.from_list(sounds), **stretched}
-
-
-def _stretched(framewise: Ragged, lengths: torch.Tensor) -> Ragged:
-    """Each new frame takes the value of the old frame at the same share of its utterance."""
-    offsets = offsets_of(lengths)
-    owners, steps = locate_rows(offsets, int(offsets[-1]))
-    nearest = (2 * steps + 1) * framewise.lengths[owners] // (2 * lengths[owners])
-    return Ragged(framewise.values[framewise.offsets[0][owners] + nearest], (offsets,))
+        framewise = {name: stretched(batch[name], lengths) for name in FRAMEWISE_FIELDS if name in batch}
+        return {**batch, self.signals.field: Ragged.from_list(sounds), **framewise}

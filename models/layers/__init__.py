@@ -5,6 +5,7 @@ from batchwell.models.layers.lengths import RankTable, rank_table
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
 from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import SequencePool, sequence_pool, sequence_softmax
+from batchwell.models.layers.quaternion import QuaternionConv2d, QuaternionLinear
 from batchwell.models.layers.recurrence import scan
 from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
 
@@ -14,6 +15,8 @@ __all__ = [
     "MaskedBatchNorm",
     "MultiLinear",
     "NeXtVLAD",
+    "QuaternionConv2d",
+    "QuaternionLinear",
     "RankTable",
     "SequenceConv",
     "SequenceLSTM",

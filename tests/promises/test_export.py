@@ -6,8 +6,8 @@ from torch import nn
 
 from batchwell import models
 from batchwell.commands.parsing import DataCLI
-from batchwell.datamodules import SlotDataModule
-from batchwell.transforms import Pad, Slot
+from batchwell.datamodules import SlotDataModule, TIMITDataModule
+from batchwell.transforms import ConvReshape, Pad, Slot
 from tests.helpers import ready
 from tests.release import cases
 
@@ -51,6 +51,12 @@ def test_a_trained_model_exports(name, tmp_path):
     model = getattr(models, cases.RUNS[name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
     flags = ["--data.max_frames=null", "--data.batch_size=3"] if name.startswith(("ctc", "frame", "seq")) else []
     assert_exports(model, padded_batch(DataCLI("prepare", [run / "config.yaml"], flags).prepared_datamodule()))
+
+
+def test_the_quaternion_cnn_exports(corpus):
+    datamodule = ready(TIMITDataModule(corpus, device_transforms=[ConvReshape(quaternion=True)]), "fit")
+    model = models.SpeechCTC(encoder="quaternion", num_layers=2, channels=4, hidden_size=4, spec=datamodule.spec)
+    assert_exports(model, padded_batch(datamodule))
 
 
 @pytest.mark.parametrize("encoder", ["conv", "lstm"])

@@ -56,6 +56,26 @@ def write_speech(texts, folder="clips", lengths=None, seed=0):
     return entries
 
 
+class Tones(torch.nn.Module):
+    """An encoder that marks which multiple of 800 Hz, if any, sounds in each 20 ms."""
+
+    def forward(self, waveform, lengths):
+        levels = torch.fft.rfft(waveform.unfold(1, 320, 320)).abs()[..., 0:65:16]
+        levels[..., 0] = 10
+        return torch.eye(5)[levels.argmax(2)], lengths // 320
+
+
+def write_pretrained(folder, kind="Wav2Vec2", **options):
+    """A tiny random model with the real ones' frame rate."""
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 8}
+    convolutions = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    config = getattr(transformers, f"{kind}Config")(**sizes, **convolutions, initializer_range=0.3, **options)
+    (network := transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    return network.eval()
+
+
 def write_an4(root, ending="sph", train_speakers=11):
     """A corpus of noise in AN4's layout, with ten utterances per training speaker, listed by falling speaker."""
     (root / "etc").mkdir(parents=True)

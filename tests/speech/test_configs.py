@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from batchwell.cli import main
+from batchwell.datamodules.speech.phone_sets import fold
 from batchwell.transcription import transcribe
 from tests.helpers import QUIET, read_json_lines
-from tests.speech.helpers import manifest_of
+from tests.speech.helpers import manifest_of, write_pretrained
 from tests.speech.test_fuel_parity import PYTABLES
 
 CONFIGS = sorted(
@@ -26,13 +27,21 @@ def fit_test_and_predict(*arguments):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_each_shipped_config_runs_on_the_synthetic_corpus(corpus, config):
-    results, predictions = fit_test_and_predict("--config", config, "--data.data_dir", str(corpus))
+    flags = ["--config", config, "--data.data_dir", str(corpus)]
+    if "wav2vec2" in config:
+        write_pretrained("tiny")
+        flags += ["--model.encoder.name=tiny", "--model.encoder.layer=2"]
+    results, predictions = fit_test_and_predict(*flags)
     assert results["metrics"]["test/per"] > 0
     assert (results["protocol"]["scoring"], results["protocol"]["scored_phones"]) == ("kaldi", 39)
     assert results["protocol"]["synthetic"]
     speaker, sentence = predictions[0]["id"].upper().split("_")
     audio = next(corpus.glob(f"*/*/{speaker}/{sentence}.WAV"))
     assert transcribe("run/checkpoints/last.ckpt", audio) == predictions[0]["phones"]
+    main(["align", "run", str(audio), "-o", "phones.ctm"])
+    phone_set = results["protocol"]["phone_set"]
+    spoken = [fold(phone, phone_set) for phone in audio.with_suffix(".PHN").read_text().split()[2::3]]
+    assert Path("phones.ctm").read_text().split()[4::5] == [phone for phone in spoken if phone]
 
 
 def test_manifests_from_the_command_line(corpus, tmp_path):

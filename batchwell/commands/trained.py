@@ -1,0 +1,84 @@
+"""A run's trained speech model, for the commands that use one without a Trainer."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from batchwell.cli import COMMANDS
+from batchwell.commands.parsing import BatchwellCLI
+from batchwell.commands.run_folder import RunFolder
+from batchwell.models.acoustic import AcousticModel
+from batchwell.transcription.checkpoints import load_model
+
+
+def run_parser(command: str) -> argparse.ArgumentParser:
+    """A parser of the run, its checkpoint and the device."""
+    epilog = "Flags such as --data.data_dir or --model.decoder.beam_size win over the run's config."
+    parser = argparse.ArgumentParser(
+        f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog, allow_abbrev=False
+    )
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run's folder or config, or a checkpoint.")
+    parser.add_argument("--ckpt_path", default="last", help="last, best or a path; by default last.")
+    parser.add_argument("--device", help="Such as cpu or cuda:1; by default a GPU if there is one.")
+    return parser
+
+
+def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, and the flags that are meant for the run's config."""
+    own, flags, pending = [], [], iter(args)
+    for argument in pending:
+        if argument.startswith(("--model.", "--data.")):
+            flags += [argument] if "=" in argument else [argument, next(pending, "")]
+        else:
+            own.append(argument)
+    return parser.parse_intermixed_args(own), flags
+
+
+class TrainedRun:
+    """Loads a model with its run's config or, from a checkpoint outside any run, without one.
+
+    Attributes:
+        folder: The run, if there is one.
+        datamodule: Its datamodule, not yet set up.
+        model: The model, in evaluation mode.
+    """
+
+    def __init__(self, command: str, options: argparse.Namespace, flags: Sequence[str], *, tuned: bool = True) -> None:
+        given = options.run.expanduser()
+        is_checkpoint = given.is_file() and given.suffix not in (".yaml", ".yml")
+        folder = RunFolder(
+            given.resolve().parent.parent if is_checkpoint else given.parent if given.is_file() else given
+        )
+        self.folder, self.datamodule, model = None, None, None
+        if folder.is_run():
+            cli = _ModelCLI(command, folder.evaluation_configs([], tuned=tuned), flags)
+            self.folder, self.datamodule, model = folder, cli.datamodule, cli.model
+            if not isinstance(model, AcousticModel):
+                raise TypeError(f"{command} needs a speech model, but {folder.path} holds a {type(model).__name__}.")
+        elif not is_checkpoint:
+            raise FileNotFoundError(f"{given} is neither a run's folder nor a checkpoint. The run comes first.")
+        elif flags:
+            raise ValueError(f"{flags[0]} changes a run's config, but {given} lies in no run.")
+        checkpoint = given if is_checkpoint else folder.checkpoint_to_evaluate(options.ckpt_path)
+        self.model = load_model(checkpoint, model).eval()
+        try:
+            self.model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        except (AssertionError, RuntimeError) as error:
+            raise ValueError(f"Cannot use the device {options.device!r}: {error}") from None
+
+
+class _ModelCLI(BatchwellCLI):
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+        parser.add_argument("--trainer", type=Any, help=argparse.SUPPRESS)
+
+    def instantiate_classes(self) -> None:
+        self.config["trainer"] = None
+        made = self.parser.instantiate_classes(self.config)
+        self.model, self.datamodule = made["model"], made["data"]

@@ -1,0 +1,122 @@
+"""The command `tune`."""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from tqdm.auto import tqdm
+
+from batchwell.callbacks.outputs import write_output
+from batchwell.commands.saved_config import config_text
+from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
+from batchwell.datamodules.options import splits_of
+from batchwell.datamodules.speech.base import BaseSpeechDataModule
+from batchwell.decoding.beam_search import SPACE, BeamSearch
+from batchwell.decoding.lexicon import read_lexicon
+from batchwell.decoding.ngrams import write_arpa
+from batchwell.decoding.tuning import best_weights
+from batchwell.models.acoustic import AcousticModel
+from batchwell.spelling import normalize_text
+
+
+def main(command: str, args: Sequence[str]) -> None:
+    """Chooses a beam search's weights on the validation split, and saves it as the run's decoder."""
+    options, flags = parse_run_arguments(_parser(command), args)
+    run = TrainedRun(command, options, flags, tuned=False)
+    model, datamodule = run.model, run.datamodule
+    if run.folder is None or not model.num_blanks or not isinstance(datamodule, BaseSpeechDataModule):
+        raise ValueError("tune needs the folder of a run of SpeechCTC on one of batchwell's speech datamodules.")
+    usual_lexicon = (
+        "train" if model.alphabet.units == "characters" and options.language_model in ("train", "none") else "none"
+    )
+    sources = {"language_model": options.language_model, "lexicon": options.lexicon or usual_lexicon}
+    stage = "fit" if "train" in sources.values() else "validate"
+    for split in splits_of(stage):
+        datamodule.prepare_split(split)
+    datamodule.setup(stage)
+    datamodule.use_saved_spec(model.require_spec())
+
+    with tempfile.TemporaryDirectory() as scratch:  # so that a failure leaves the run's earlier decoder whole
+        files = _gather_files(sources, options.order, model, datamodule, Path(scratch))
+        search = BeamSearch(
+            files["language_model"], files["lexicon"], beam_size=options.beam_size, beam_symbols=options.beam_symbols
+        )
+        _choose_weights(search, model, datamodule)
+        settings: dict[str, Any] = search.protocol
+        for name, path in files.items():
+            is_estimated = path and path.parent == Path(scratch)
+            settings[name] = path and (path.name if is_estimated else str(path.absolute()))
+        Path(scratch, run.folder.decoder.name).write_text(config_text(settings), encoding="utf-8")
+        for path in sorted(Path(scratch).iterdir(), reverse=True):  # the settings, which name the others, come last
+            write_output(run.folder.path / path.name, [path.read_text(encoding="utf-8")], "settings", is_trial=False)
+    print(f"Saved in {run.folder.decoder}. The run's commands now decode with it; --model.decoder null turns it off.")
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser, usual = run_parser(command), BeamSearch()
+    parser.add_argument(
+        "--language_model", default="train", help="An ARPA file, none, or train (the default) to estimate one."
+    )
+    parser.add_argument("--order", type=int, default=3, help="The order of an estimated model; by default 3.")
+    parser.add_argument(
+        "--lexicon", help="For characters: a file of words, none, or train; by default the model's words."
+    )
+    parser.add_argument("--beam_size", type=int, default=usual.beam_size, help="The hypotheses kept after each frame.")
+    parser.add_argument("--beam_symbols", type=int, default=usual.beam_symbols, help="The symbols tried at each frame.")
+    return parser
+
+
+def _gather_files(
+    sources: dict[str, str], order: int, model: AcousticModel, datamodule: Any, scratch: Path
+) -> dict[str, Path | None]:
+    """The language model and the lexicon. Those that come from the training transcripts are written to `scratch`."""
+    files = {name: None if given == "none" else Path(given).expanduser() for name, given in sources.items()}
+    if "train" not in sources.values():
+        return files
+    sentences = model.spell(list(datamodule.train_dataset.transcripts()))
+    if sources["lexicon"] != "none":
+        sentences = ["".join(symbols).split() for symbols in sentences]
+    if sources["lexicon"] == "train":
+        files["lexicon"] = path = scratch / "lexicon.txt"
+        path.write_text(
+            "".join(f"{word}\n" for word in sorted({word for words in sentences for word in words})), encoding="utf-8"
+        )
+    if sources["language_model"] == "train":
+        words = read_lexicon(files["lexicon"]) if files["lexicon"] else model.phones
+        rule = model.alphabet.text_normalization
+        vocabulary = [normalize_text(word, rule) or SPACE for word in words]
+        files["language_model"] = path = scratch / "lm.arpa"
+        tokens = ([SPACE if each == " " else each for each in sentence] for sentence in sentences)
+        write_arpa(tokens, path, order=order, vocabulary=[word for word in vocabulary if " " not in word])
+    return files
+
+
+def _choose_weights(search: BeamSearch, model: AcousticModel, datamodule: BaseSpeechDataModule) -> None:
+    scores, greedy, references = [], [], []
+    with torch.no_grad():
+        for batch in tqdm(datamodule.loader("val"), "Hearing the validation split", leave=False, mininterval=1):
+            logits = model(move_data_to_device(batch, model.device))
+            scores += [each.float().log_softmax(1).numpy() for each in logits.to("cpu").to_list()]
+            greedy += model.best_path(logits)
+            references += model.references(batch)
+
+    def rate_of(hypotheses: list[list[int]], title: str) -> float:
+        model.error_rate.reset()
+        model.scores.update(hypotheses, references)
+        print(
+            f"{title:<45}val/{next(iter(model.scores.rates))} {(rate := float(model.error_rate.compute())):.2%}",
+            flush=True,
+        )
+        return rate
+
+    def decoded_rate(weight: float, bonus: float, prefix: str = "") -> float:
+        search.lm_weight, search.insertion_bonus = weight, bonus
+        hypotheses = [search(each, model.alphabet) for each in scores]
+        return rate_of(hypotheses, f"{prefix}lm_weight {weight:g}, insertion_bonus {bonus:g}")
+
+    rate_of(greedy, "best path")
+    decoded_rate(*best_weights(decoded_rate, has_language_model=search.language_model is not None), "Chosen: ")

@@ -1,0 +1,61 @@
+"""Timed transcripts as text, JSON Lines, NIST's CTM and Praat's TextGrid."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from batchwell.datamodules.speech.recording import Recording
+from batchwell.decoding.forced_alignment import Token
+
+
+class Timed(NamedTuple):
+    """A recording's tokens. Times count from its own start, and `tier` says what the tokens are."""
+
+    recording: Recording
+    seconds: float
+    tier: str
+    tokens: list[Token]
+
+    @property
+    def text(self) -> str:
+        return " ".join(token.text for token in self.tokens)
+
+    @property
+    def name(self) -> str:
+        """The id as one word, for formats that part their fields by spaces."""
+        return "_".join(self.recording.id.split())
+
+
+def _text(timed: Timed) -> str:
+    return f"{timed.name}\t{timed.text}\n"
+
+
+def _json_line(timed: Timed) -> str:
+    tokens = [{"text": text, "start": round(start, 3), "end": round(end, 3)} for text, start, end in timed.tokens]
+    facts = {"id": timed.recording.id, "audio_filepath": timed.recording.clip.path, "seconds": round(timed.seconds, 3)}
+    return json.dumps({**facts, "text": timed.text, timed.tier: tokens}, ensure_ascii=False) + "\n"
+
+
+def _ctm(timed: Timed) -> str:
+    rounded = ((text, round(start, 3), round(end, 3)) for text, start, end in timed.tokens)
+    return "".join(f"{timed.name} 1 {start:.3f} {end - start:.3f} {text}\n" for text, start, end in rounded)
+
+
+def _textgrid(timed: Timed) -> str:
+    # A tier covers all the time, so gaps become empty intervals.
+    intervals, time, total = [], 0.0, round(timed.seconds, 6)
+    for text, start, end in [*timed.tokens, Token("", total, total)]:
+        start, end = max(round(start, 6), time), min(round(end, 6), total)
+        intervals += [each for each in (Token("", time, start), Token(text, start, end)) if each.end > each.start]
+        time = max(start, end)
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", "xmin = 0", f"xmax = {total}"]
+    lines += ["tiers? <exists>", "size = 1", "item []:", "    item [1]:"]
+    tier = ['class = "IntervalTier"', f'name = "{timed.tier}"', "xmin = 0", f"xmax = {total}"]
+    tier.append(f"intervals: size = {len(intervals)}")
+    for number, (text, start, end) in enumerate(intervals, 1):
+        quoted = text.replace('"', '""')
+        tier += [f"intervals [{number}]:", f"    xmin = {start}", f"    xmax = {end}", f'    text = "{quoted}"']
+    return "\n".join([*lines, *(f"        {line}" for line in tier), ""])
+
+
+FORMATS: dict[str, Callable[[Timed], str]] = {"text": _text, "jsonl": _json_line, "ctm": _ctm, "textgrid": _textgrid}

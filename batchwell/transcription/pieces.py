@@ -1,0 +1,126 @@
+"""Hearing recordings of any length: in overlapping pieces, a batch of pieces at a time."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.datamodules.speech.audio import Samples, clip_pieces
+from batchwell.datamodules.speech.recording import Recording
+from batchwell.transcription.recognizer import Recognizer
+
+_SEAM_FRAMES = 5  # a seam lies amid this many frames that both pieces take for blanks
+
+
+class Stretch(NamedTuple):
+    """Frames of one recording: their log-probabilities `[T, classes]`, and the `[T + 1]` times of their edges."""
+
+    scores: NDArray[np.float32]
+    edges: NDArray[np.float64]
+
+    def cut(self, start: int, stop: int | None = None) -> "Stretch":
+        """The frames from `start` up to `stop`."""
+        return Stretch(self.scores[start:stop], self.edges[start : None if stop is None else stop + 1])
+
+    @classmethod
+    def join(cls, parts: list["Stretch"]) -> "Stretch":
+        """Stretches that follow one another, as one."""
+        edges = np.concatenate([*(part.edges[:-1] for part in parts), parts[-1].edges[-1:]])
+        return cls(np.concatenate([part.scores for part in parts]), np.maximum.accumulate(edges))
+
+
+class Pieces(NamedTuple):
+    """How audio is cut and batched, in seconds."""
+
+    length: float = 30.0
+    overlap: float = 4.0
+    per_batch: float = 100.0
+
+
+class _Piece(NamedTuple):
+    row: int
+    recording: Recording
+    span: tuple[float, float]
+    inputs: Samples | Exception
+
+
+def hear(
+    recognizer: Recognizer, recordings: Iterable[Recording], sizes: Pieces
+) -> Iterator[tuple[Recording, Iterator[Stretch]]]:
+    """Each recording with its frames, a stretch at a time. If it cannot be read, its stretches raise that error."""
+    heard = (
+        pair
+        for batch in _batches(_pieces(recognizer, recordings, sizes), sizes.per_batch)
+        for pair in _run(recognizer, batch)
+    )
+    for (_, recording), own in groupby(heard, lambda pair: pair[0][:2]):
+        yield recording, _without_overlaps((stretch for _, stretch in own), recognizer.blank)
+
+
+def _pieces(recognizer: Recognizer, recordings: Iterable[Recording], sizes: Pieces) -> Iterator[_Piece]:
+    rate = recognizer.front_end.sample_rate
+    for row, recording in enumerate(recordings):
+        try:
+            for start, samples in clip_pieces(recording.clip, rate, sizes.length, sizes.overlap):
+                span = (start, start + len(samples) / rate)
+                yield _Piece(row, recording, span, recognizer.inputs(samples, recording.clip.path))
+        except (OSError, ValueError) as error:
+            yield _Piece(row, recording, (0, 0), error)
+
+
+def _batches(pieces: Iterable[_Piece], seconds: float) -> Iterator[list[_Piece]]:
+    batch, longest = list[_Piece](), 0.0
+    for piece in pieces:
+        own = piece.span[1] - piece.span[0]
+        if batch and (len(batch) + 1) * max(longest, own) > seconds:
+            yield batch
+            batch, longest = [], 0.0
+        batch.append(piece)
+        longest = max(longest, own)
+    yield batch
+
+
+def _run(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, Stretch | Exception]]:
+    inputs = [piece.inputs for piece in batch if not isinstance(piece.inputs, Exception)]
+    names = [piece.recording.id for piece in batch if not isinstance(piece.inputs, Exception)]
+    logits = iter(recognizer.logits(inputs, names).to("cpu").to_list() if inputs else ())
+    for piece in batch:
+        if isinstance(piece.inputs, Exception):
+            yield piece, piece.inputs
+        else:  # whatever the encoder's rate, its frames share the piece evenly
+            scores = next(logits).float().log_softmax(1).numpy()
+            yield piece, Stretch(scores, np.linspace(*piece.span, len(scores) + 1))
+
+
+def _without_overlaps(pieces: Iterable[Stretch | Exception], blank: int | None) -> Iterator[Stretch]:
+    held = None
+    for piece in pieces:
+        if isinstance(piece, Exception):
+            raise piece
+        if held is not None:
+            seam = _seam(held, piece, blank)
+            stop, start = (int(np.abs(each.edges - seam).argmin()) for each in (held, piece))
+            yield held.cut(0, stop)
+            piece = piece.cut(start)
+        held = piece
+    if held is not None:
+        yield held
+
+
+def _seam(first: Stretch, second: Stretch, blank: int | None) -> float:
+    """A time in the middle half of the overlap where neither piece emits a symbol, so that none is lost or doubled."""
+    start, stop = second.edges[0], first.edges[-1]
+    times = first.edges[np.abs(first.edges - (start + stop) / 2) <= (stop - start) / 4]
+    if blank is None or not len(times) or not len(second.scores):
+        return float(start + stop) / 2
+    quiet = (
+        np.interp(
+            times,
+            (each.edges[1:] + each.edges[:-1]) / 2,
+            np.convolve(each.scores[:, blank], np.ones(min(_SEAM_FRAMES, len(each.scores))), "same"),
+        )
+        for each in (first, second)
+    )
+    return float(times[np.add(*quiet).argmax()])

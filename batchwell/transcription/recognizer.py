@@ -1,0 +1,61 @@
+"""A trained model behind the same features and transforms that it was trained behind."""
+
+from collections.abc import Sequence
+
+import torch
+
+from batchwell.batch import Ragged
+from batchwell.datamodules.speech.audio import Samples
+from batchwell.datamodules.speech.front_end import FrontEnd, feature_steps, repeat_steps
+from batchwell.datamodules.speech.signal_cache import normalized_alone
+from batchwell.models.acoustic import AcousticModel
+from batchwell.models.modes import eval_mode
+from batchwell.transforms.compose import Compose, Transform
+from batchwell.transforms.features import Normalize
+from batchwell.transforms.noise import Noise
+from batchwell.transforms.pad import Pad
+
+
+class Recognizer:
+    """Runs a model on samples. Without `transforms` and `device_transforms`, it repeats those of the checkpoint."""
+
+    def __init__(
+        self,
+        model: AcousticModel,
+        transforms: Sequence[Transform] | None = None,
+        device_transforms: Sequence[Transform] | None = None,
+    ) -> None:
+        self.model, spec = model, model.require_spec()
+        options = dict(spec.get("feature_options", {}))
+        if "sample_rate" not in options:
+            raise ValueError(
+                "This model was trained on precomputed features, whose recipe is unknown. It takes no audio."
+            )
+        self._is_by_speaker = options.pop("normalize", None) == "speaker"
+        self.front_end = FrontEnd(**options)
+        if transforms is None and device_transforms is None:
+            transforms = repeat_steps(spec["feature_steps"])
+        normalization = [Normalize(**spec["statistics"])] if spec["statistics"] else []
+        self._steps = Compose(
+            [*normalization, *feature_steps(transforms or ()), Pad(), *feature_steps(device_transforms or ())]
+        )
+
+    @property
+    def blank(self) -> int | None:
+        """The blank's label, if the model has one."""
+        return len(self.model.phones) if self.model.num_blanks else None
+
+    def inputs(self, samples: Samples, source: object) -> Samples:
+        """The features or the waveform of one utterance, which `source` names in messages."""
+        features = self.front_end(samples, source)
+        if self.front_end.gives_waveform:
+            return samples.clip(-1, 1)
+        return normalized_alone(features) if self._is_by_speaker else features
+
+    def logits(self, inputs: Sequence[Samples], names: Sequence[str]) -> Ragged:
+        """The model's output for a batch."""
+        field, index = "waveform" if self.front_end.gives_waveform else "features", torch.arange(len(inputs))
+        batch = {field: Ragged.from_list(inputs).to(self.model.device), "index": index, "id": list(names)}
+        with torch.no_grad(), eval_mode(self.model):
+            logits: Ragged = self.model(self._steps(batch, Noise(index)))
+        return logits

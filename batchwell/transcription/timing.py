@@ -1,0 +1,75 @@
+"""The tokens of a recording with their times, as recognised or as given."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from batchwell.batch import Ragged
+from batchwell.datamodules.speech.phone_sets import PHONES, fold
+from batchwell.decoding.forced_alignment import Token, force_align, timed_tokens
+from batchwell.models.acoustic import AcousticModel
+from batchwell.spelling import normalize_text, split_symbols
+from batchwell.transcription.pieces import Stretch
+from batchwell.transcription.recognizer import Recognizer
+
+
+def recognize(recognizer: Recognizer, stretches: Iterable[Stretch]) -> list[Token]:
+    """What the model's decoder hears. A long recording is decoded from pause to pause."""
+    tokens = []
+    for stretch in _between_pauses(recognizer, stretches):
+        (labels,) = recognizer.model.decode(Ragged.from_list([torch.from_numpy(stretch.scores)]))
+        tokens += _place(recognizer, stretch, labels)
+    return tokens
+
+
+def align(recognizer: Recognizer, stretches: Iterable[Stretch], text: str) -> list[Token]:
+    """Where each word or phone of a transcript is said."""
+    labels = labels_of(recognizer.model, text)
+    return _place(recognizer, Stretch.join(list(stretches)), labels)
+
+
+def labels_of(model: AcousticModel, text: str) -> list[int]:
+    """A transcript's labels, after the model's text normalisation or its folding of TIMIT's phones."""
+    _, units, rule = model.alphabet
+    symbols = split_symbols(normalize_text(text, rule), units)
+    if phone_set := model.require_spec().get("phone_set"):
+        symbols = [folded for each in symbols if (folded := fold(each, phone_set) if each in PHONES else each)]
+    numbers = {symbol: number for number, symbol in enumerate(model.phones)}
+    if unknown := sorted({*symbols} - numbers.keys()):
+        raise ValueError(
+            f"The transcript has {', '.join(map(repr, unknown)):.200}, which the model cannot say. Write it in the "
+            f"model's {units}: {' '.join(model.phones):.200}"
+        )
+    return [numbers[symbol] for symbol in symbols]
+
+
+def _place(recognizer: Recognizer, stretch: Stretch, labels: list[int]) -> list[Token]:
+    spikes = stretch.edges[force_align(stretch.scores, labels, recognizer.blank)]
+    return timed_tokens(labels, spikes, (stretch.edges[0], stretch.edges[-1]), recognizer.model.alphabet)
+
+
+def _between_pauses(recognizer: Recognizer, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+    held = None
+    for stretch in stretches:
+        if held is not None:
+            pause = _last_pause(recognizer, held)
+            yield held.cut(0, pause)
+            stretch = Stretch.join([held.cut(pause), stretch])
+        held = stretch
+    if held is not None:
+        yield held
+
+
+def _last_pause(recognizer: Recognizer, stretch: Stretch) -> int:
+    """A frame in the second half that parts two words or phones by the best path, amid as long a gap as there is."""
+    half, path, model = len(stretch.scores) // 2, stretch.scores.argmax(1), recognizer.model
+    space = model.phones.index(" ") if model.alphabet.units == "characters" and " " in model.phones else -1
+    if recognizer.blank is None:
+        return int(np.flatnonzero(np.diff(path, prepend=-1)).max(initial=0)) or len(path)
+    sounds = np.concatenate(
+        [[half], half + np.flatnonzero(~np.isin(path[half:], [space, recognizer.blank])), [len(path)]]
+    )
+    spaces = np.concatenate([[0], np.cumsum(path == space)])
+    gap = int((np.diff(sounds) + len(path) * (np.diff(spaces[sounds]) > 0)).argmax())
+    return int(sounds[gap] + sounds[gap + 1] + 1) // 2

@@ -1,0 +1,189 @@
+"""Beam search, n-gram models and forced alignment, against exhaustive search."""
+
+import gzip
+import math
+import pickle
+from collections import defaultdict
+from itertools import groupby, product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from batchwell.decoding import BeamSearch, force_align, forced_alignment, write_arpa
+from batchwell.decoding.forced_alignment import Token, timed_tokens
+from batchwell.decoding.tuning import best_weights
+from batchwell.models import Alphabet
+
+CHARACTERS = Alphabet([" ", "a", "b"], "characters")
+SENTENCES = [["a", "ab"], ["ab", "b", "ab"], ["aa"], ["a", "ab", "b"], []]
+EVERYTHING = {"beam_size": 10_000, "beam_symbols": 10}
+
+
+def arpa_scorer(path):
+    """log P(word | history) in nats, straight from the format's definition."""
+    rows = [line.split("\t") for line in Path(path).read_text().splitlines() if "\t" in line]
+    table = {tuple(words.split()): (float(score), float(*rest or [0])) for score, words, *rest in rows}
+
+    def score(history, word):
+        word = word if (word,) in table else "<unk>"
+        if (*history, word) in table:
+            return table[*history, word][0] * math.log(10)
+        return table.get(history, (0, 0))[1] * math.log(10) + score(history[1:], word)
+
+    return score
+
+
+def paths_of(scores):
+    for path in product(range(scores.shape[1]), repeat=len(scores)):
+        yield path, scores[range(len(scores)), path].sum()
+
+
+def exhaustive(scores, tokens_of, score, weight, bonus):
+    totals = defaultdict(float)
+    for path, value in paths_of(scores):
+        if (tokens := tokens_of([label for label, _ in groupby(path) if label != scores.shape[1] - 1])) is not None:
+            totals[tokens] += math.exp(value)
+
+    def total(tokens):
+        padded = ("<s>", *tokens, "</s>")
+        language = sum(score(padded[:stop], padded[stop]) for stop in range(1, len(padded))) if score else 0
+        return math.log(totals[tokens]) + weight * language + bonus * len(tokens)
+
+    return max(totals, key=total)
+
+
+def random_scores(rng, frames=5, classes=4):
+    return log_softmax(1.5 * rng.normal(size=(frames, classes)), axis=1).astype(np.float32)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 5])
+def test_an_estimated_model_sums_to_one_after_any_history(order):
+    write_arpa(SENTENCES, "lm.arpa", order=order, vocabulary=["never"])
+    score, words = arpa_scorer("lm.arpa"), ["a", "aa", "ab", "b", "never", "<unk>", "</s>"]
+    for history in [("<s>",), *product(["<s>", "a", "ab"], words[:-1])]:
+        assert sum(math.exp(score(history, word)) for word in words) == pytest.approx(1, abs=1e-5)
+    assert score(("a",), "ab") > score(("a",), "b") > score(("a",), "never")
+
+
+@pytest.mark.parametrize(
+    ("order", "weight", "bonus"), [(None, 0, 0), (None, 0, 1), (1, 1, 0), (3, 0.7, 0), (2, 1, 1.5)]
+)
+@pytest.mark.parametrize("alphabet", [CHARACTERS, Alphabet(["x", "yy", "z"])])
+def test_without_a_lexicon_it_finds_the_best_labels(alphabet, order, weight, bonus):
+    names, rng = [each.replace(" ", "|") for each in alphabet.symbols], np.random.default_rng(0)
+    if order:
+        write_arpa([rng.choice(names, 4, p=[0.2, 0.7, 0.1]) for _ in range(9)], "lm.arpa", order=order)
+    search = BeamSearch(order and "lm.arpa", lm_weight=weight, insertion_bonus=bonus, **EVERYTHING)
+    for scores in (random_scores(rng) for _ in range(8)):
+        expected = exhaustive(
+            scores,
+            lambda labels: tuple(names[each] for each in labels),
+            order and arpa_scorer("lm.arpa"),
+            weight,
+            bonus,
+        )
+        assert tuple(names[each] for each in search(scores, alphabet)) == expected
+
+
+@pytest.mark.parametrize(("order", "weight", "bonus"), [(None, 0, 0), (None, 0, -1), (1, 1, 2), (3, 0.7, 1)])
+def test_with_a_lexicon_it_finds_the_best_words(order, weight, bonus):
+    Path("words.dic").write_text(";;; a comment\na  AH\na(2)  EY\naa\nab\nb\nbab\n")
+    write_arpa(SENTENCES, "lm.arpa", order=order or 1)
+    search = BeamSearch(order and "lm.arpa", "words.dic", lm_weight=weight, insertion_bonus=bonus, **EVERYTHING)
+
+    def words_of(labels):
+        words = tuple("".join(CHARACTERS.symbols[each] for each in labels).split())
+        return words if {*words} <= {"a", "aa", "ab", "b", "bab"} else None
+
+    rng, found = np.random.default_rng(1), set()
+    for scores in (random_scores(rng) for _ in range(20)):
+        found.add(words := words_of(search(scores, CHARACTERS)))
+        assert words == exhaustive(scores, words_of, order and arpa_scorer("lm.arpa"), weight, bonus)
+    assert len(found) > 3
+    assert pickle.loads(pickle.dumps(search))(scores, CHARACTERS) == search(scores, CHARACTERS)
+    assert search(scores[:0], CHARACTERS) == []
+
+
+def test_an_arpa_file_as_people_have_it_is_its_own_lexicon():
+    write_arpa(SENTENCES, "lm.arpa")
+    text = Path("lm.arpa").read_text().replace("\t", "  ").replace("ab", "AB").replace("\n", " \r\n")
+    Path("odd.lm.gz").write_bytes(
+        gzip.compress(f"\ufeffData starts at \\data\\ below.\n\\1-grams:\np w\n{text}".encode())
+    )
+    Path("words.txt").write_text("a\naa\nab\nb\n")
+    odd, clean, rng = BeamSearch("odd.lm.gz"), BeamSearch("lm.arpa", "words.txt"), np.random.default_rng(0)
+    lower_case = CHARACTERS._replace(text_normalization="basic")
+    for scores in (random_scores(rng, 30) for _ in range(5)):
+        assert odd(scores, lower_case) == clean(scores, CHARACTERS) != []
+
+
+@pytest.mark.real_data
+def test_an4s_own_model_and_dictionary_load(real_data):
+    alphabet = Alphabet([" ", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], "characters")
+    scores = log_softmax(
+        9 * np.eye(28, dtype=np.float32)[[alphabet.symbols.index(each) for each in "GO NOVEMBR"]], axis=1
+    )
+    labels = BeamSearch(real_data / "an4/etc/an4.lm", real_data / "an4/etc/an4.dic")(scores.repeat(2, 0), alphabet)
+    assert "".join(alphabet.symbols[each] for each in labels) == "GO NOVEMBER"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: "", "no ARPA language model"),
+        (lambda text: text[: text.index("\\3-grams")], "truncated"),
+        (lambda text: text.replace("ngram 1=7", "ngram 1=9"), "declares 9 1-grams, but holds 7"),
+        (lambda text: text.replace("\taa\t", "\ta a a\t"), r"line \d+: .* is not what the ARPA format"),
+        (lambda text: text.replace("-99.000000", "many"), "KenLM cannot read"),
+        (lambda text: text.replace("\ta", "\tA").replace(" a", " A").replace("b", "B"), "spell none of the words"),
+    ],
+)
+def test_a_bad_language_model_is_named(change, message):
+    write_arpa(SENTENCES, path := Path("lm.arpa"))
+    path.write_text(change(path.read_text()))
+    with pytest.raises(ValueError, match=message):
+        BeamSearch(path)(np.zeros((2, 4), np.float32), CHARACTERS)
+
+
+def test_tuning_finds_the_bottom_of_a_slanted_valley():
+    def rate(weight, bonus):
+        return (weight - 1.25) ** 2 + (bonus - 4 * weight) ** 2 / 20
+
+    assert best_weights(rate, has_language_model=True) == (1.25, 5)
+    assert best_weights(lambda weight, bonus: abs(bonus + 3), has_language_model=False) == (0, -3)
+
+
+@pytest.mark.parametrize("blank", [3, None])
+@pytest.mark.parametrize("labels", [[1], [0, 2], [2, 1, 0], [1, 1, 2]])
+def test_forced_alignment_takes_the_likeliest_path_that_spells_the_labels(labels, blank):
+    scores = random_scores(np.random.default_rng(len(labels)), 6)
+    spans, path = force_align(scores, labels, blank), np.full(6, 3)
+    for label, (start, stop) in zip(labels, spans, strict=True):
+        path[start:stop] = label
+    merged = labels if blank else [label for label, _ in groupby(labels)]
+    best = max(
+        value
+        for each, value in paths_of(scores)
+        if [label for label, _ in groupby(each) if label != blank] == merged
+        and (blank or each.count(1) >= labels.count(1))
+    )
+    assert scores[range(6), path].sum() == pytest.approx(best)
+    assert (spans[:, 1] > spans[:, 0]).all()
+
+
+def test_alignments_that_cannot_be_made_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match="needs 3 frames, but the audio gives 2"):
+        force_align(np.zeros((2, 4)), [1, 1], 3)
+    monkeypatch.setattr(forced_alignment, "MAX_LATTICE", 20)
+    with pytest.raises(ValueError, match="too many to align"):
+        force_align(np.zeros((5, 4)), [1, 1], 3)
+
+
+def test_spikes_widen_to_their_neighbours_but_not_into_pauses(monkeypatch):
+    monkeypatch.setattr(forced_alignment, "REACH_S", 1)
+    spikes = np.array([[3, 4], [5, 6], [8, 9], [20, 21.0]])
+    assert timed_tokens([1, 2, 0, 1], spikes, (0, 21.5), CHARACTERS) == [Token("ab", 2, 7), Token("a", 19, 21.5)]
+    phones = timed_tokens([1, 2, 0, 1], spikes, (0, 30), Alphabet(["sil", "a", "b"]))
+    assert phones == [("a", 2, 4.5), ("b", 4.5, 7), ("sil", 7, 19), ("a", 19, 22)]

@@ -1,0 +1,105 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import layer_norm
+
+from batchwell import transcribe
+from batchwell.callbacks import ResultsWriter
+from batchwell.datamodules import SpeechDataModule, TIMITDataModule
+from batchwell.models import PretrainedEncoder, SpeechCTC
+from batchwell.results import Results
+from tests.helpers import quiet_trainer, ready
+from tests.promises.jobs import assert_carries_on, train
+from tests.speech.helpers import write_pretrained, write_speech
+
+STABLE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}
+
+
+@pytest.fixture
+def data():
+    write_pretrained("tiny")
+    entries = write_speech(["a b", "b"] * 3)
+    return lambda **options: SpeechDataModule(
+        entries, features="waveform", max_frames=100, cache_dir="cache", **options
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Support for mismatched key_padding_mask")  # within WavLM
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("layer", [2, 3])
+@pytest.mark.parametrize(("kind", "options"), [("Wav2Vec2", {}), ("Wav2Vec2", STABLE), ("Hubert", {}), ("WavLM", {})])
+def test_in_any_batch_an_utterance_gets_what_transformers_gives_it_alone(kind, options, layer, frozen):
+    network = write_pretrained("tiny", kind, **options)
+    encoder = PretrainedEncoder("tiny", layer=layer, frozen=frozen).eval()
+    waveform, lengths = torch.rand(3, 6000) - 0.3, torch.tensor([6000, 400, 3333])
+    outputs, counts = encoder(waveform, lengths)
+    for samples, length, found, count in zip(waveform, lengths, outputs, counts, strict=True):
+        scaled = (samples[:length] - samples[:length].mean()) / samples[:length].std(correction=0)
+        result = network(scaled[None], output_hidden_states=True)
+        expected = result.last_hidden_state if layer == 3 else result.hidden_states[layer]
+        torch.testing.assert_close(found[:count], layer_norm(expected[0], [8]), atol=1e-3, rtol=1e-3)
+
+
+def test_a_frozen_encoder_runs_once_per_utterance_and_stays_out_of_the_checkpoint(data):
+    def fitted(**options):
+        torch.manual_seed(0)
+        model, calls = SpeechCTC(encoder=PretrainedEncoder("tiny", trained_on="noise", **options)), []
+        model.encoder.network.encoder.register_forward_hook(lambda *args: calls.append(1))
+        (trainer := quiet_trainer(max_epochs=3, callbacks=[ResultsWriter()])).fit(model, data())
+        trainer.save_checkpoint("model.ckpt")
+        return model, len(calls) - 2  # less the trial that finds its width
+
+    (plain, all_calls), (_, first_calls) = fitted(cache=False), fitted()
+    next(Path("cache/pretrained").rglob("*.npy")).write_bytes(b"\x93NUMPY")
+    model, later_calls = fitted()
+    assert (all_calls, first_calls, later_calls) == (18, 6, 1)
+    assert torch.equal(model.output.weight, plain.output.weight)
+    assert not [name for name in torch.load("model.ckpt", weights_only=True)["state_dict"] if "network" in name]
+    protocol = Results(Path("results.json")).protocol("val")
+    assert (protocol["pretrained"][0]["name"], protocol["pretrained"][0]["layer"]) == ("tiny", 3)
+    assert "In training: tiny was pretrained on outside data (noise)." in protocol["departures"]
+
+    assert transcribe("model.ckpt", "clips/u0.flac") == transcribe(model, "clips/u0.flac")
+    shutil.rmtree("tiny")
+    write_pretrained("tiny")
+    with pytest.raises(ValueError, match="trained on other frozen weights"):
+        transcribe("model.ckpt", "clips/u0.flac")
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_it_resumes_exactly_and_only_fine_tuning_changes_it(data, tmp_path, frozen):
+    def job():
+        return SpeechCTC(encoder=PretrainedEncoder("tiny", frozen=frozen)), data()
+
+    whole = train(job, save_in=tmp_path, max_epochs=2)
+    shutil.rmtree("cache/pretrained", ignore_errors=True)
+    assert_carries_on(train(job, resume=whole.checkpoints["e1b1"], max_epochs=2), whole, "e1b1")
+    before, after = (dict(each.network.named_parameters()) for each in (PretrainedEncoder("tiny"), whole.model.encoder))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if not frozen and not name.startswith("feature_extractor")}
+
+
+def test_what_does_not_fit_is_named(data):
+    with pytest.raises(ValueError, match="has 3 layers, so no layer 4"):
+        PretrainedEncoder("tiny", layer=4)
+    with pytest.raises(ValueError, match="takes 16000 Hz, but the data has sample_rate=8000"):
+        SpeechCTC(encoder=PretrainedEncoder("tiny"), spec=ready(data(sample_rate=8000)).spec)
+    with pytest.raises(ValueError, match="features='waveform'"):
+        SpeechCTC(encoder=PretrainedEncoder("tiny"), spec=ready(SpeechDataModule(write_speech(["a"]))).spec)
+    Path("tiny/config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(ValueError, match="is a bert model"):
+        PretrainedEncoder("tiny")
+
+
+@pytest.mark.real_data
+def test_a_linear_layer_on_the_real_model_learns_phones_from_twelve_utterances(real_data):
+    if not (folder := Path(sys.prefix, "wav2vec2-base-960h")).exists():
+        pytest.skip("make test-model fetches facebook/wav2vec2-base-960h")
+    speakers = {"val_speakers": "mcpm0", "test_speakers": "fvmh0"}
+    data = TIMITDataModule(real_data / "timit-sample", features="waveform", train_subset=12, max_frames=900, **speakers)
+    model = SpeechCTC(encoder=PretrainedEncoder(str(folder), layer=9), learning_rate=0.01)
+    (trainer := quiet_trainer(max_epochs=25, check_val_every_n_epoch=25, num_sanity_val_steps=0)).fit(model, data)
+    assert trainer.callback_metrics["val/per"] < 0.45  # from scratch, all 104 utterances give about 0.5
