@@ -46,7 +46,9 @@ def run_settings(protocol: Mapping[str, Any], config: Mapping[str, Any]) -> dict
         settings["earlier training"] = [{"steps": each.get("steps"), **changed} for each, changed in stretches]
 
     settings |= {"checkpoint": protocol.get("checkpoint", "last.ckpt"), "eval_seed": protocol.get("eval_seed")}
-    settings |= _prefixed("decoder", protocol.get("decoder") or {})
+    decoder = protocol.get("decoder") or {}
+    chosen = ("tuned_on", "lm_weight", "insertion_bonus") if decoder.get("tuned_on") else ()
+    settings |= _prefixed("decoder", {name: value for name, value in decoder.items() if name not in chosen})
     # Where validation or the clock picks the step, it is an outcome, and not a setting.
     if not (settings["checkpoint"] == "best.ckpt" or "EarlyStopping" in callbacks or "trainer.max_time" in settings):
         settings["steps"] = protocol.get("training_steps")

@@ -16,7 +16,7 @@ from batchwell.frames import padded_size, without_padding
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.decoder import Alphabet, Decoder
-from batchwell.models.layers.speech_encoders import EncoderName, named_encoder
+from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
 from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
 from batchwell.models.metrics.recognition import RecognitionRates
@@ -187,7 +187,9 @@ class AcousticModel(ReferenceModel):
         field = _input_field(self.require_spec()["fields"])
         if self._has_own_encoder:
             return own_encoder.encode(self.encoder, batch, field).map(self.output)
-        encoded: Ragged = self.encoder(without_padding(batch, field), padded_size(batch, field))
+        is_built_in = isinstance(self.encoder, ConvSpeechEncoder | LSTMSpeechEncoder)  # a subclass's takes no size
+        sizes = [padded_size(batch, field)] if is_built_in else []
+        encoded: Ragged = self.encoder(without_padding(batch, field), *sizes)
         return encoded.map(self.output)
 
     def loss(self, batch: Batch) -> Tensor:

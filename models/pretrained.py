@@ -57,6 +57,8 @@ class PretrainedEncoder(nn.Module):
         self.name, self.frozen, self.cache, self.trained_on = str(name), frozen, cache, trained_on
         self.network, preprocessor = _load(self.name, layer)
         self.layer, self.sample_rate = len(self.network.encoder.layers), preprocessor.sampling_rate
+        if not frozen and getattr(self.network.config, "conv_pos_batch_norm", False):
+            raise ValueError(f"{name} has a batch normalisation that would see the padding. Use it with frozen=True.")
         self.normalizes_input: bool = preprocessor.do_normalize
         self.network.requires_grad_(not frozen).feature_extractor._freeze_parameters()
         self.norm, self.dropout = nn.LayerNorm(self.network.config.hidden_size), nn.Dropout(dropout)

@@ -42,6 +42,9 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
     rules = dict(getattr(model, "protocol", {}))
     departures += [*rules.pop("departures", ()), *_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)]
     protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
+    tuned_on = protocol.get("decoder", {}).get("tuned_on") or {}
+    if split == "test" and protocol.get("split_digest") in tuned_on.get("splits", ()):
+        departures.append("The decoder was tuned on the examples that are scored.")
     departures += _metric_departures(protocol, model, split, scores)
     measured = {name: value for name, value in scores.items() if not name.endswith(UNCERTAINTIES)}
     departures += [f"{name} is {value}." for name, value in measured.items() if not math.isfinite(value)]

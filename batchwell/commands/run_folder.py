@@ -32,8 +32,8 @@ _OUTPUTS = (
             "submission{}.csv",
             "errors{}.txt",
             "decoder{}.yaml",
-            "lm{}.arpa",
-            "lexicon{}.txt",
+            "decoder/lm{}.arpa",
+            "decoder/lexicon{}.txt",
         )
         for kind in ("", ".previous*", ".trial")
     ),

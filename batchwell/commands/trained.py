@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
@@ -16,9 +17,9 @@ from batchwell.models.acoustic import AcousticModel
 from batchwell.transcription.checkpoints import load_model
 
 
-def run_parser(command: str) -> argparse.ArgumentParser:
+def run_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
     """A parser of the run, its checkpoint and the device."""
-    epilog = "Flags such as --data.data_dir or --model.decoder.beam_size win over the run's config."
+    epilog = f"Flags such as {example_flag} win over the run's config."
     parser = argparse.ArgumentParser(
         f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog, allow_abbrev=False
     )
@@ -56,7 +57,8 @@ class TrainedRun:
         )
         self.folder, self.datamodule, model = None, None, None
         if folder.is_run():
-            cli = _ModelCLI(command, folder.evaluation_configs([], tuned=tuned), flags)
+            configs = [given] if given.is_file() and not is_checkpoint else []
+            cli = _ModelCLI(command, folder.evaluation_configs(configs, tuned=tuned), flags)
             self.folder, self.datamodule, model = folder, cli.datamodule, cli.model
             if not isinstance(model, AcousticModel):
                 raise TypeError(f"{command} needs a speech model, but {folder.path} holds a {type(model).__name__}.")
@@ -66,6 +68,8 @@ class TrainedRun:
             raise ValueError(f"{flags[0]} changes a run's config, but {given} lies in no run.")
         checkpoint = given if is_checkpoint else folder.checkpoint_to_evaluate(options.ckpt_path)
         self.model = load_model(checkpoint, model).eval()
+        if decoder := self.model.decoder:  # so that a fault in its files is met once, and before any audio is read
+            decoder(np.zeros((1, len(self.model.phones) + 1), np.float32), self.model.alphabet)
         try:
             self.model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         except (AssertionError, RuntimeError) as error:

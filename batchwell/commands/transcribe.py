@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -13,7 +14,7 @@ from batchwell.callbacks.outputs import write_output
 from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
 from batchwell.datamodules.speech.recording import Recording
 from batchwell.transcription.formats import FORMATS, Timed
-from batchwell.transcription.inputs import find_recordings, transcript_of
+from batchwell.transcription.inputs import find_recordings, transcript_files, transcript_of
 from batchwell.transcription.pieces import Pieces, Stretch, hear
 from batchwell.transcription.recognizer import Recognizer
 from batchwell.transcription.timing import align, recognize
@@ -42,7 +43,8 @@ def main(command: str, args: Sequence[str]) -> None:
     if output and (output.is_file() if is_folder else output.is_dir()):
         raise ValueError(f"--output must name a {'folder' if is_folder else 'file'} here, and {output} is none.")
 
-    inputs = (*options.audio, *(Path(recording.clip.path) for recording in recordings))
+    audio = [Path(recording.clip.path) for recording in recordings]
+    inputs = (*options.audio, *audio, *(path for each in audio if aligns for path in transcript_files(each, True)))
     if output and output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} is one of the inputs. Name another --output.")
 
@@ -56,17 +58,18 @@ def main(command: str, args: Sequence[str]) -> None:
             write_output(
                 output / f"{_file_name(timed.recording.id)}.TextGrid", [FORMATS[kind](timed)], "times", is_trial=False
             )
-    elif output:
-        write_output(output, map(FORMATS[kind], results), "transcripts", is_trial=False)
-    else:
-        for timed in results:
-            tqdm.write(FORMATS[kind](timed), sys.stdout, end="")
+    elif output and (output.is_file() or not output.exists()):
+        write_output(output.resolve(), map(FORMATS[kind], results), "transcripts", is_trial=False)
+    else:  # the terminal, a pipe or a device
+        with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as stream:
+            for timed in results:
+                tqdm.write(FORMATS[kind](timed), stream, end="")
     if failed:
         raise ValueError(f"{len(failed)} of the {len(recordings)} recording(s) failed, as reported above.")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
-    parser, usual = run_parser(command), Pieces()
+    parser, usual = run_parser(command, "--model.decoder"), Pieces()
     parser.add_argument(
         "audio", nargs="+", type=Path, metavar="AUDIO", help="Audio files, folders, manifests or tables."
     )

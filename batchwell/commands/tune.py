@@ -21,6 +21,7 @@ from batchwell.decoding.ngrams import write_arpa
 from batchwell.decoding.tuning import best_weights
 from batchwell.models.acoustic import AcousticModel
 from batchwell.spelling import normalize_text
+from batchwell.training.record import steps_of
 
 
 def main(command: str, args: Sequence[str]) -> None:
@@ -46,18 +47,21 @@ def main(command: str, args: Sequence[str]) -> None:
             files["language_model"], files["lexicon"], beam_size=options.beam_size, beam_symbols=options.beam_symbols
         )
         _choose_weights(search, model, datamodule)
-        settings: dict[str, Any] = search.protocol
+        digests = [datamodule.split_digest(split) for split in datamodule.datasets]
+        settings = {**search.protocol, "tuned_on": {"steps": steps_of(model), "splits": digests}}
         for name, path in files.items():
-            is_estimated = path and path.parent == Path(scratch)
-            settings[name] = path and (path.name if is_estimated else str(path.absolute()))
-        Path(scratch, run.folder.decoder.name).write_text(config_text(settings), encoding="utf-8")
-        for path in sorted(Path(scratch).iterdir(), reverse=True):  # the settings, which name the others, come last
-            write_output(run.folder.path / path.name, [path.read_text(encoding="utf-8")], "settings", is_trial=False)
+            settings[name] = path and str(path.absolute())
+            if path and path.parent == Path(scratch):
+                settings[name] = f"decoder/{path.name}"
+                write_output(
+                    run.folder.path / settings[name], [path.read_text(encoding="utf-8")], "estimates", is_trial=False
+                )
+    write_output(run.folder.decoder, [config_text(settings)], "settings", is_trial=False)
     print(f"Saved in {run.folder.decoder}. The run's commands now decode with it; --model.decoder null turns it off.")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
-    parser, usual = run_parser(command), BeamSearch()
+    parser, usual = run_parser(command, "--data.data_dir"), BeamSearch()
     parser.add_argument(
         "--language_model", default="train", help="An ARPA file, none, or train (the default) to estimate one."
     )

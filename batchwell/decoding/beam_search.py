@@ -21,7 +21,7 @@ from batchwell.spelling import normalize_text
 
 log = logging.getLogger(__name__)
 
-SPACE = "|"  # the space, among the tokens of a language model of characters
+SPACE, _OTHER_SPACE = "|", "<space>"  # the space, among the tokens of a language model of characters
 _BEAM_WIDTH_NATS = 40.0
 _IMPOSSIBLE = -1e4
 
@@ -38,6 +38,7 @@ class BeamSearch(Decoder):
         insertion_bonus: Added for each token, in nats. `batchwell tune` chooses it too.
         beam_size: The hypotheses kept after each frame.
         beam_symbols: The likeliest symbols of each frame, the blank among them, that are tried.
+        tuned_on: Set by `batchwell tune`: the model's `steps`, and the digests of the `splits` that it drew on.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class BeamSearch(Decoder):
         insertion_bonus: float = 0.0,
         beam_size: int = 50,
         beam_symbols: int = 16,
+        tuned_on: dict[str, Any] | None = None,
     ) -> None:
         self.language_model, self.lexicon = (
             None if each is None else Path(each).expanduser() for each in (language_model, lexicon)
@@ -62,11 +64,12 @@ class BeamSearch(Decoder):
             whole_number("beam_size", beam_size),
             whole_number("beam_symbols", beam_symbols),
         )
+        self.tuned_on = tuned_on
         self._space: _SearchSpace | None = None
 
     @property
     def protocol(self) -> dict[str, Any]:
-        names = ("lm_weight", "insertion_bonus", "beam_size", "beam_symbols")
+        names = ("lm_weight", "insertion_bonus", "beam_size", "beam_symbols", "tuned_on")
         return {**self._files, **{name: getattr(self, name) for name in names}}
 
     def __call__(self, log_probabilities: NDArray[np.float32], alphabet: Alphabet) -> list[int]:
@@ -133,10 +136,15 @@ class _SearchSpace:
             strict = Path(folder, "model.arpa")
             known = copy_for_kenlm(language_model, strict).words if language_model else []
             words = read_lexicon(lexicon) if lexicon else None
-            if words is None and alphabet.units == "characters" and any(len(word) > 1 for word in known):
+            if (
+                words is None
+                and alphabet.units == "characters"
+                and any(len(each) > 1 and each[0] != "<" for each in known)
+            ):
                 words = known
             if words is None:
-                tokens = [SPACE if symbol == " " else symbol for symbol in alphabet.symbols]
+                space = _OTHER_SPACE if _OTHER_SPACE in known else SPACE
+                tokens = [space if symbol == " " else symbol for symbol in alphabet.symbols]
             else:
                 spelled = spell_words(words, alphabet, lexicon or language_model or Path())
                 distinct = {tuple(labels): word for word, labels in reversed(spelled.items())}

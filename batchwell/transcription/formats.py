@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from batchwell.datamodules.speech.recording import Recording
@@ -32,7 +33,20 @@ def _text(timed: Timed) -> str:
 
 def _json_line(timed: Timed) -> str:
     tokens = [{"text": text, "start": round(start, 3), "end": round(end, 3)} for text, start, end in timed.tokens]
-    facts = {"id": timed.recording.id, "audio_filepath": timed.recording.clip.path, "seconds": round(timed.seconds, 3)}
+    path, offset, duration, channel, in_samples = timed.recording.clip
+    # As a manifest names it, so that the line can be aligned or trained on.
+    span = (
+        {"start": offset, "stop": (offset or 0) + (duration or 0)}
+        if in_samples
+        else {"offset": offset, "duration": duration}
+    )
+    clip = {name: value for name, value in {**span, "channel": channel}.items() if value is not None}
+    facts = {
+        "id": timed.recording.id,
+        "audio_filepath": str(Path(path).absolute()),
+        **clip,
+        "seconds": round(timed.seconds, 3),
+    }
     return json.dumps({**facts, "text": timed.text, timed.tier: tokens}, ensure_ascii=False) + "\n"
 
 

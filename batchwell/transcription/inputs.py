@@ -36,7 +36,6 @@ _AUDIO_ENDINGS = {
         "wma",
     ]
 }
-_TRANSCRIPT_ENDINGS = (".lab", ".txt")
 
 
 def find_recordings(paths: Sequence[Path], *, needs_text: bool) -> list[Recording]:
@@ -55,15 +54,18 @@ def transcript_of(recording: Recording, *, takes_phones: bool) -> str:
     """Its listed text, else that of the file beside it: TIMIT's `.phn` for a model of its phones, `.lab` or `.txt`."""
     if recording.text is not None:
         return recording.text
-    endings, audio = [".phn"] * takes_phones + [*_TRANSCRIPT_ENDINGS], Path(recording.clip.path)
-    for path in (audio.with_suffix(spelling) for ending in endings for spelling in (ending, ending.upper())):
-        if path.is_file() and path.suffix.lower() == ".phn":
+    for path in transcript_files(Path(recording.clip.path), takes_phones):
+        if path.suffix.lower() == ".phn":
             return " ".join(read_phone_labels(path, PHONES).phones)
-        if path.is_file():
-            return " ".join(line for _, line in read_lines(path))
-    raise ValueError(
-        f"There is no transcript beside it, as {' or '.join(endings)}. Add one, or give --text or a manifest."
-    )
+        return " ".join(line for _, line in read_lines(path)).removeprefix(f"{path.stem}\t")  # as transcribe writes it
+    raise ValueError("There is no transcript beside it, as .lab or .txt. Add one, or give --text or a manifest.")
+
+
+def transcript_files(audio: Path, takes_phones: bool) -> Iterator[Path]:
+    """The transcripts beside an audio file, by preference."""
+    endings = [".phn"] * takes_phones + [".lab", ".txt"]
+    paths = (audio.with_suffix(spelling) for ending in endings for spelling in (ending, ending.upper()))
+    return filter(Path.is_file, paths)
 
 
 def _recordings_of(path: Path, needs_text: bool) -> Iterator[Recording]:

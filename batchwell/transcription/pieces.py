@@ -85,7 +85,14 @@ def _batches(pieces: Iterable[_Piece], seconds: float) -> Iterator[list[_Piece]]
 def _run(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, Stretch | Exception]]:
     inputs = [piece.inputs for piece in batch if not isinstance(piece.inputs, Exception)]
     names = [piece.recording.id for piece in batch if not isinstance(piece.inputs, Exception)]
-    logits = iter(recognizer.logits(inputs, names).to("cpu").to_list() if inputs else ())
+    try:
+        logits = iter(recognizer.logits(inputs, names).to("cpu").to_list() if inputs else ())
+    except (RuntimeError, ValueError) as error:  # such as audio that is shorter than an encoder's kernel
+        if len(batch) == 1:
+            yield batch[0], ValueError(f"The model cannot take it: {error}")
+        else:
+            yield from (result for piece in batch for result in _run(recognizer, [piece]))
+        return
     for piece in batch:
         if isinstance(piece.inputs, Exception):
             yield piece, piece.inputs
@@ -115,12 +122,11 @@ def _seam(first: Stretch, second: Stretch, blank: int | None) -> float:
     times = first.edges[np.abs(first.edges - (start + stop) / 2) <= (stop - start) / 4]
     if blank is None or not len(times) or not len(second.scores):
         return float(start + stop) / 2
-    quiet = (
-        np.interp(
-            times,
-            (each.edges[1:] + each.edges[:-1]) / 2,
-            np.convolve(each.scores[:, blank], np.ones(min(_SEAM_FRAMES, len(each.scores))), "same"),
-        )
-        for each in (first, second)
-    )
-    return float(times[np.add(*quiet).argmax()])
+    return float(times[(_quietness(first, blank, times) + _quietness(second, blank, times)).argmax()])
+
+
+def _quietness(stretch: Stretch, blank: int, times: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The log-probability that the frames around each time are all blanks."""
+    window = np.ones(min(_SEAM_FRAMES, len(stretch.scores)))
+    centres = (stretch.edges[1:] + stretch.edges[:-1]) / 2
+    return np.asarray(np.interp(times, centres, np.convolve(stretch.scores[:, blank], window, "same")))

@@ -1,5 +1,6 @@
 """A trained model behind the same features and transforms that it was trained behind."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,8 @@ from batchwell.transforms.compose import Compose, Transform
 from batchwell.transforms.features import Normalize
 from batchwell.transforms.noise import Noise
 from batchwell.transforms.pad import Pad
+
+log = logging.getLogger(__name__)
 
 
 class Recognizer:
@@ -32,6 +35,11 @@ class Recognizer:
                 "This model was trained on precomputed features, whose recipe is unknown. It takes no audio."
             )
         self._is_by_speaker = options.pop("normalize", None) == "speaker"
+        if self._is_by_speaker:
+            log.warning(
+                "This model normalises by speaker, and each piece of audio has to stand in for its speaker here. "
+                "That is less accurate, above all in silence. predict on a manifest with speakers avoids it."
+            )
         self.front_end = FrontEnd(**options)
         if transforms is None and device_transforms is None:
             transforms = repeat_steps(spec["feature_steps"])

@@ -9,6 +9,7 @@ from batchwell.batch import Ragged
 from batchwell.datamodules.speech.phone_sets import PHONES, fold
 from batchwell.decoding.forced_alignment import Token, force_align, timed_tokens
 from batchwell.models.acoustic import AcousticModel
+from batchwell.offsets import array_offsets
 from batchwell.spelling import normalize_text, split_symbols
 from batchwell.transcription.pieces import Stretch
 from batchwell.transcription.recognizer import Recognizer
@@ -63,13 +64,12 @@ def _between_pauses(recognizer: Recognizer, stretches: Iterable[Stretch]) -> Ite
 
 def _last_pause(recognizer: Recognizer, stretch: Stretch) -> int:
     """A frame in the second half that parts two words or phones by the best path, amid as long a gap as there is."""
-    half, path, model = len(stretch.scores) // 2, stretch.scores.argmax(1), recognizer.model
-    space = model.phones.index(" ") if model.alphabet.units == "characters" and " " in model.phones else -1
-    if recognizer.blank is None:
+    path, model = stretch.scores.argmax(1), recognizer.model
+    if recognizer.blank is None:  # where the last phone starts
         return int(np.flatnonzero(np.diff(path, prepend=-1)).max(initial=0)) or len(path)
-    sounds = np.concatenate(
-        [[half], half + np.flatnonzero(~np.isin(path[half:], [space, recognizer.blank])), [len(path)]]
-    )
-    spaces = np.concatenate([[0], np.cumsum(path == space)])
-    gap = int((np.diff(sounds) + len(path) * (np.diff(spaces[sounds]) > 0)).argmax())
-    return int(sounds[gap] + sounds[gap + 1] + 1) // 2
+    space = model.phones.index(" ") if " " in model.phones else -1
+    half, is_sound = len(path) // 2, ~np.isin(path, [space, recognizer.blank])
+    bounds = np.concatenate([[half], half + np.flatnonzero(is_sound[half:]), [len(path)]])  # gaps lie between these
+    has_space = np.diff(array_offsets(path == space)[bounds]) > 0
+    best = np.lexsort([np.diff(bounds), has_space])[-1]  # the longest gap with a space, else the longest
+    return int(bounds[best] + bounds[best + 1] + 1) // 2

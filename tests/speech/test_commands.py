@@ -15,6 +15,7 @@ from praatio import textgrid
 from batchwell.cli import main
 from batchwell.datamodules.speech import audio
 from tests.helpers import QUIET, read_json_lines, write_json_lines
+from tests.speech.helpers import Tones
 
 WORDS = ["ab", "c", "bca", "cb"]
 LETTER_S = 0.1
@@ -95,13 +96,40 @@ def test_a_tuned_decoder_serves_every_command_beside_the_greedy_scores(trained, 
     assert (run / "config.yaml").read_text() == config
 
 
+def test_tuned_seeds_share_a_row_and_tuning_on_the_test_split_is_a_departure(trained, run, command):
+    other = shutil.copytree(run, run.with_name("other"))
+    command("tune", run)
+    shutil.copytree(run / "decoder", other / "decoder")
+    (other / "decoder.yaml").write_text(re.sub("lm_weight: .*", "lm_weight: 0.1", (run / "decoder.yaml").read_text()))
+    for each in (run, other):
+        command("test", f"--config={each}")
+    (table,) = json.loads(command("compare", "runs", "--json"))["tables"]
+    assert (len(table["rows"]), table["departures"]) == (1, ["This is not a published benchmark."])
+    command("tune", run, f"--data.val={trained}/test.jsonl")
+    command("test", f"--config={run}")
+    assert "The decoder was tuned on the examples that are scored." in results(run)["protocol"]["departures"]
+    (run / "lexicon.txt").write_text("mine")
+    command("fit", f"--config={run}", "--overwrite", "--trainer.max_epochs=1")
+    assert [path.name for path in run.rglob("*") if path.stem in ("decoder", "lm", "lexicon")] == ["lexicon.txt"]
+
+
+def test_a_segments_json_line_aligns_as_that_segment_and_a_link_is_written_through(run, command):
+    speak("a.wav", ["ab", "cb", "c"], np.random.default_rng(0))
+    write_json_lines(Path("m.jsonl"), [{"audio_filepath": "a.wav", "start": 0.3, "end": 0.5}])
+    Path("link.jsonl").symlink_to("said.jsonl")
+    command("transcribe", run, "m.jsonl", "-o", "link.jsonl")
+    (said,) = read_json_lines("said.jsonl")
+    assert said["text"] == "cb"
+    assert json.loads(command("align", run, "said.jsonl", "--format=jsonl")) == said
+
+
 def test_the_lexicon_binds_and_a_failed_tuning_or_more_training_leaves_it_alone(trained, run, command):
     Path("words.txt").write_text("ab\ncba\n")
     command("tune", run, "--lexicon=words.txt")
-    saved = {path: path.read_bytes() for path in run.glob("*.*")}
+    saved = {path: path.read_bytes() for path in run.rglob("*.*")}
     with pytest.raises(SystemExit):
         command("tune", run, "--order=2", "--lexicon=gone.txt")
-    assert saved == {path: path.read_bytes() for path in run.glob("*.*")}
+    assert saved == {path: path.read_bytes() for path in run.rglob("*.*")}
     lines = command("transcribe", run, trained / "test").splitlines()
     assert {"ab"} <= {word for line in lines for word in line.split()[1:]} <= {"ab", "cba"}
     decoder = "--model.decoder={class_path: BeamSearch, init_args: {lexicon: words.txt}}"
@@ -143,16 +171,19 @@ def test_memory_does_not_follow_the_length_of_a_recording(run, command):
     assert peaks[2] < peaks[1] + 3e6  # its samples alone would be 12.8 MB
 
 
-def test_a_bad_file_is_reported_and_the_others_are_written(run, command, capsys):
+def test_a_bad_file_is_reported_and_the_others_are_written(run, command, capsys, monkeypatch):
     rng = np.random.default_rng(2)
     for name in ("in/a b.wav", "in/sub/x.flac", "other/a b.wav", "in/._a.wav"):
         speak(name, ["bca", "c"], rng)
     Path("in/bad.mp3").write_text("no audio")
+    soundfile.write("other/short.wav", np.zeros(500), 16_000)
+    forward = Tones.forward
+    monkeypatch.setattr(Tones, "forward", lambda self, x, n: forward(self, x[:, : 0 if n.min() < 600 else None], n))
     with pytest.raises(SystemExit):
         command("transcribe", run / "checkpoints/last.ckpt", "in", "other", "-o", "out.ctm")
     errors = capsys.readouterr().err
     assert "Leaving out in/bad.mp3" in errors
-    assert "1 of the 4 recording(s) failed" in errors
+    assert "2 of the 5 recording(s) failed" in errors
     rows = [line.split() for line in Path("out.ctm").read_text().splitlines()]
     assert [(row[0], row[1], row[4]) for row in rows] == [
         (name, "1", word) for name in ("in/a_b.wav", "sub/x", "other/a_b.wav") for word in ("bca", "c")
@@ -185,6 +216,7 @@ def test_align_takes_its_text_from_a_flag_a_file_or_a_manifest(run, command):
         (f"align RUN a.wav --text={'ab' * 30}", "needs 60 frames"),
         ("align RUN a.wav b.wav --text=a", "transcript of one recording"),
         ("align RUN a.wav b.wav -o x.TextGrid", "holds one recording"),
+        ("align RUN b.wav -o b.txt", "is one of the inputs"),
         ("transcribe RUN gone.wav", "no file or folder gone.wav"),
         ("transcribe RUN a.wav -o runs", "must name a file"),
         ("transcribe RUN a.wav -o a.wav", "is one of the inputs"),
@@ -198,6 +230,7 @@ def test_align_takes_its_text_from_a_flag_a_file_or_a_manifest(run, command):
 def test_a_mistake_is_named(run, capsys, arguments, message):
     for name in ("a.wav", "b.wav"):
         speak(name, ["c"], np.random.default_rng(0))
+    Path("b.txt").write_text("c")
     with pytest.raises(SystemExit):
         main(arguments.replace("RUN", str(run)).split())
     assert message in capsys.readouterr().err

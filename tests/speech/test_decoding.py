@@ -119,6 +119,11 @@ def test_an_arpa_file_as_people_have_it_is_its_own_lexicon():
         assert odd(scores, lower_case) == clean(scores, CHARACTERS) != []
 
 
+def test_a_model_of_characters_may_name_the_space():
+    write_arpa([["a", "b", "<space>", "a"]], "lm.arpa")
+    assert BeamSearch("lm.arpa")(log_softmax(9 * np.eye(4)[[1, 2, 0, 1]], axis=1), CHARACTERS) == [1, 2, 0, 1]
+
+
 @pytest.mark.real_data
 def test_an4s_own_model_and_dictionary_load(real_data):
     alphabet = Alphabet([" ", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], "characters")

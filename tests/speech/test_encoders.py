@@ -123,6 +123,19 @@ def test_a_broken_contract_is_named(result, message):
         SpeechCTC(encoder=Wrong(result), spec=SPEC)
 
 
+def test_a_subclass_may_build_an_encoder_of_ragged_frames():
+    class Flat(nn.Module):
+        def forward(self, frames):
+            return frames.map(lambda values: values[:, :4])
+
+    class Subclass(SpeechCTC):
+        def build(self, spec):
+            super().build(spec)
+            self.encoder = Flat()
+
+    assert Subclass(hidden_size=2, spec=SPEC).loss(Pad()(random_batch())).isfinite()
+
+
 def hamilton(one, other):
     (a, b, c, d), (e, f, g, h) = one, other
     return torch.stack(
