@@ -23,6 +23,7 @@ from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.datamodules.storage.parallel import run_in_parallel
 from batchwell.files import write_whole
 from batchwell.offsets import array_offsets
+from batchwell.plain import without_numpy
 
 VERSION = 3
 PART_SIZE = 64
@@ -97,7 +98,7 @@ class SignalCache:
 
     def _name_of(self, rows: range) -> str:
         recipe = [VERSION, rows.start, self.source.signal_version(rows), self.normalization, self.speed]
-        return digest(json.dumps(recipe, sort_keys=True).encode())
+        return digest(json.dumps(without_numpy(recipe), sort_keys=True).encode())
 
     def _compute(self, title: str, spans: list[range], parts: list[Path], joined: Path) -> None:
         def write_part(number: int) -> None:

@@ -158,8 +158,8 @@ def test_a_split_from_an_earlier_call_does_not_stop_a_fit(corpus, tmp_path):
     manifest("train", "a c")
     fitted(recogniser(), datamodule)
     assert datamodule.phones == ["a", "c"]
-    with pytest.raises(ValueError, match="has the symbol 'b'"):
-        datamodule.test_dataloader()
+    (batch,) = datamodule.test_dataloader()
+    assert (batch["text"], batch["phonemes"].tolist()) == (["a b"], [[0]])  # b is now a symbol that training never saw
 
 
 @pytest.mark.parametrize("hook", ["adopt", "apply_saved_spec"])

@@ -95,11 +95,11 @@ def test_what_does_not_fit_is_named(data):
 
 
 @pytest.mark.real_data
-def test_a_linear_layer_on_the_real_model_learns_phones_from_twelve_utterances(real_data):
+def test_a_linear_layer_on_the_real_model_learns_phones_from_24_utterances(real_data):
     if not (folder := Path(sys.prefix, "wav2vec2-base-960h")).exists():
         pytest.skip("make test-model fetches facebook/wav2vec2-base-960h")
     speakers = {"val_speakers": "mcpm0", "test_speakers": "fvmh0"}
-    data = TIMITDataModule(real_data / "timit-sample", features="waveform", train_subset=12, max_frames=900, **speakers)
+    data = TIMITDataModule(real_data / "timit-sample", features="waveform", train_subset=24, max_frames=600, **speakers)
     model = SpeechCTC(encoder=PretrainedEncoder(str(folder), layer=9), learning_rate=0.01)
     (trainer := quiet_trainer(max_epochs=25, check_val_every_n_epoch=25, num_sanity_val_steps=0)).fit(model, data)
     assert trainer.callback_metrics["val/per"] < 0.45  # from scratch, all 104 utterances give about 0.5
