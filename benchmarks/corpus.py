@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
+import torch
 
 from batchwell.datamodules import SpeechDataModule
 from batchwell.datamodules.speech.signal_cache import PART_SIZE
@@ -57,6 +58,7 @@ def _prepare(folder: Path, *names: str, cores: int | None = None) -> tuple[float
     """The seconds taken, and the mean number of cores that were busy."""
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        torch.set_num_threads(cores)  # it has counted the cores already
     start, used = time.perf_counter(), _cpu_seconds()
     _datamodule(folder, *names).prepare_data()
     return (seconds := time.perf_counter() - start), (_cpu_seconds() - used) / seconds
