@@ -20,6 +20,7 @@ from batchwell.datamodules import SpeechDataModule
 from batchwell.datamodules.speech import signal_cache
 
 signal_cache.PART_SIZE, parent = 4, os.getpid()
+os.sched_getaffinity, os.cpu_count = (lambda pid: {0, 1}), (lambda: 2)  # so that few parts are under way at once
 owner, name = (signal_cache, "_write_part") if sys.argv[1] == "computing" else (Path, "unlink")
 original = getattr(owner, name)
 
