@@ -34,7 +34,7 @@ gpu: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed-%: pyproject.toml | $(BIN)/python
+.venv/installed-%: pyproject.toml $(wildcard batchwell/kernels/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"
 	touch $@
 

@@ -19,16 +19,17 @@ from batchwell.offsets import (
     Integers,
     Offsets,
     length_mask,
+    lengths_of,
     move,
     nest,
     offsets_of,
-    pad_rows,
     rank_by_length,
     row_owners,
     select_rows,
     step_sizes,
     time_major_rows,
 )
+from batchwell.rows import pad_rows
 
 Batch: TypeAlias = dict[str, Any]
 
@@ -52,7 +53,7 @@ class Ragged(NamedTuple):
     @property
     def lengths(self) -> Tensor:
         """Each example's number of items or, with two levels, of sub-sequences."""
-        return self.offsets[0].diff()
+        return lengths_of(self.offsets[0])
 
     @classmethod
     def from_lengths(cls, values: Tensor | np.ndarray[Any, Any], *lengths: Integers) -> Ragged:
@@ -116,7 +117,7 @@ class Ragged(NamedTuple):
 
     def longest(self) -> tuple[int, ...]:
         """The greatest length on each level, outermost first. On a GPU this waits for the device."""
-        return tuple(int(level.diff().max()) if len(level) > 1 else 0 for level in self.offsets)
+        return tuple(int(lengths_of(level).max()) if len(level) > 1 else 0 for level in self.offsets)
 
     def to_padded(self, fill: float = 0, sizes: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
         """Returns the values as ``[B, T, ...]`` and a mask ``[B, T]``; two levels give ``[B, S, T, ...]``.
@@ -129,7 +130,7 @@ class Ragged(NamedTuple):
         padded, mask = self.values, None
         for level, size in zip(reversed(self.offsets), reversed(sizes), strict=True):
             padded = pad_rows(padded, level, size, fill)
-            mask = length_mask(level.diff(), size) if mask is None else pad_rows(mask, level, size, False)
+            mask = length_mask(lengths_of(level), size) if mask is None else pad_rows(mask, level, size, False)
         assert mask is not None
         return padded, mask
 

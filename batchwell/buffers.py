@@ -1,10 +1,11 @@
-"""Large host buffers that are used again once nothing refers to them."""
+"""The memory of a batch on the host: used again once nothing refers to it, and page-locked on its way to a GPU."""
 
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -15,6 +16,17 @@ _IDLE_PER_SIZE = 4
 
 # Keyed by capacity. A deque's append and pop are atomic, so threads and finalizers need no lock.
 _idle: dict[int, deque[NDArray[np.uint8]]] = {}
+_pinning = ContextVar("pinning", default=False)
+
+
+@contextmanager
+def pinned_memory() -> Iterator[None]:
+    """Has `recycled_empty` give page-locked memory on this thread, so that a batch needs no further copy for CUDA."""
+    token = _pinning.set(True)
+    try:
+        yield
+    finally:
+        _pinning.reset(token)
 
 
 def recycled_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -23,6 +35,8 @@ def recycled_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     Faulting in fresh pages costs more than filling them. The memory returns to the pool only when the tensor and
     every view of it are gone, so a batch that is still held is never overwritten.
     """
+    if _pinning.get():
+        return torch.empty(tuple(shape), dtype=dtype, pin_memory=True)  # torch recycles these itself
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_BYTES:
         return torch.empty(tuple(shape), dtype=dtype)
@@ -36,4 +50,4 @@ def recycled_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     start = -block.ctypes.data % 64  # vector stores are quickest from the start of a cache line
     lease = block[start : start + size]
     weakref.finalize(lease, idle.append, block)
-    return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+    return torch.from_numpy(lease).view(dtype).view(*shape)

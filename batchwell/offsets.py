@@ -9,14 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.buffers import recycled_empty
-
 Integers: TypeAlias = Tensor | NDArray[Any] | Sequence[int]
 Array: TypeAlias = NDArray[np.int64]
 Offsets: TypeAlias = tuple[Tensor, ...]
-
-_BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
-_NUMPY_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 
 
 def move(tensor: Tensor, device: torch.device | str, non_blocking: bool = True) -> Tensor:
@@ -29,8 +24,16 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
+def lengths_of(offsets: Tensor) -> Tensor:
+    """The reverse. On the CPU, NumPy takes a fraction of the time of torch's `diff`."""
+    if offsets.is_cpu and not torch.compiler.is_compiling():
+        borders = offsets.numpy()
+        return torch.from_numpy(borders[1:] - borders[:-1])
+    return offsets.diff()
+
+
 def array_offsets(lengths: NDArray[Any] | Sequence[int]) -> Array:
-    """The same in NumPy, for readers."""
+    """`offsets_of` in NumPy, for readers."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -116,30 +119,3 @@ def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Of
     examples = examples[indices if isinstance(indices, slice | Tensor) else np.asarray(indices).tolist()].reshape(-1)
     rows, selected = gather_rows([level.numpy(force=True) for level in offsets], examples.numpy(force=True))
     return move(torch.from_numpy(rows), device), tuple(move(level, device) for level in selected)
-
-
-def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
-    """Lays the sequences out as ``[B, size, ...]``, cutting those that are longer."""
-    shape = (offsets.shape[0] - 1, size, *values.shape[1:])
-    if torch.compiler.is_exporting():  # which knows the number of rows only as a symbol
-        return values.new_full(shape, fill).index_put(locate_rows(offsets, values.shape[0]), values)
-    if values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES:
-        padded = recycled_empty(shape, values.dtype)
-        _pad_arrays(values.numpy(), offsets.numpy(), padded.numpy(), fill)
-        return padded
-    if not len(values):  # there is no row to index, but gradients must still find their way back
-        return torch.cat([values, values.new_full((shape[0] * size, *shape[2:]), fill)]).view(shape)
-    rows = offsets[:-1, None] + torch.arange(size, device=offsets.device)
-    padding = (rows >= offsets[1:, None]).view(-1, *[1] * (values.ndim - 1))
-    return values.index_select(0, rows.clamp_(max=len(values) - 1).view(-1)).masked_fill_(padding, fill).view(shape)
-
-
-def _pad_arrays(values: NDArray[Any], offsets: NDArray[Any], padded: NDArray[Any], fill: float) -> None:
-    lengths, size = offsets[1:] - offsets[:-1], padded.shape[1]
-    if values.nbytes < _BLOCK_COPY_BYTES * len(padded) and lengths.max() <= size:
-        padded.fill(fill)
-        padded[np.arange(size) < lengths[:, None]] = values
-        return
-    for target, start, length in zip(padded, offsets.tolist(), lengths.clip(max=size).tolist(), strict=False):
-        target[:length] = values[start : start + length]
-        target[length:] = fill

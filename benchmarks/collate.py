@@ -21,11 +21,11 @@ Samples = list[tuple[list[int], int]]
 
 def run(folder: Path) -> Iterator[str]:
     """Compares the default, ragged batch, and then the padded one, with what people write by hand."""
-    for form, target in (("ragged", 10), ("padded", None)):
+    for form in ("ragged", "padded"):
         yield compare(
             f"Collating {BATCH_SIZE} token lists with labels, {form}",
             Side("batchwell `Collate`, every value checked", f"{__name__}:{form}"),
-            [Side("`torch.tensor` + `pad_sequence`", f"{__name__}:by_hand", target)],
+            [Side("`torch.tensor` + `pad_sequence`", f"{__name__}:by_hand")],
             floor=Side("reading the Python integers, by `sum`", f"{__name__}:floor"),
             amount=BATCH_SIZE * NUM_BATCHES,
             unit="samples/s",

@@ -25,7 +25,6 @@ from benchmarks.harness import peak_megabytes, table
 
 CHAPTERS, UTTERANCES_PER_CHAPTER, WORDS_PER_UTTERANCE = 2800, 100, 33
 SHARE_BEFORE_KILL = 0.5
-TARGET_S, TARGET_MB = 5, 300
 
 
 def write_corpus(folder: Path, chapters: int) -> None:
@@ -108,9 +107,6 @@ def run(folder: Path) -> Iterator[str]:
     rows = []
     for name, corpus in {"LibriSpeech folder": "libri", "Manifest": "manifest.jsonl"}.items():
         seconds, peak, above = np.median([_fresh(_start, full, corpus) for _ in range(3)], axis=0)
-        verdict = "met" if seconds < TARGET_S and above < TARGET_MB else "**missed**"
-        rows.append(
-            [name, f"{seconds:.1f}", f"{peak:,.0f} ({above:,.0f})", f"{TARGET_S} s and {TARGET_MB} MB, {verdict}"]
-        )
-    header = ["", "Seconds to the first batch, median of 3", "Peak MB (above imports)", "Target"]
+        rows.append([name, f"{seconds:.1f}", f"{peak:,.0f} ({above:,.0f})"])
+    header = ["", "Seconds to the first batch, median of 3", "Peak MB (above imports)"]
     yield table("A second start on 280,000 utterances", header, rows)

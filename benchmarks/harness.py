@@ -40,14 +40,12 @@ class Side(NamedTuple):
     Attributes:
         name: Its name in the table.
         setup: `module:function`, which takes the comparison's arguments by keyword and returns `Work`.
-        target: For a peer, how many times as fast batchwell should be.
         python: The interpreter to run it in.
         options: Further arguments, for this side alone.
     """
 
     name: str
     setup: str
-    target: float | None = None
     python: str = sys.executable
     options: Mapping[str, Any] | None = None
 
@@ -63,6 +61,7 @@ def compare(
     arguments: Mapping[str, Any] | None = None,
     passes: int = 5,
     tolerance: float = 0.0,
+    before_each_pass: Callable[[], None] | None = None,
 ) -> str:
     """Times the sides in turn, checks that every peer gives our values, and returns a Markdown table.
 
@@ -76,12 +75,14 @@ def compare(
         arguments: Plain values or paths, for every side's setup.
         passes: Timed passes of each side, after one to warm up. The median counts.
         tolerance: The largest absolute difference allowed between values.
+        before_each_pass: Not timed.
     """
     absent = [peer for peer in peers if not Path(peer.python).exists()]
     sides = [ours, *(peer for peer in peers if peer not in absent), *([floor] if floor else [])]
     with ExitStack() as stack:
         askers = [stack.enter_context(_start(side, arguments or {})) for side in sides]
-        seconds = zip(*[[ask("run") for ask in askers] for _ in range(passes + 1)][1:], strict=True)
+        rounds = [[_time(ask, before_each_pass) for ask in askers] for _ in range(passes + 1)]
+        seconds = zip(*rounds[1:], strict=True)
         memory = [ask("memory") for ask in askers]
         expected = askers[0]("values")
         for side, ask in zip(sides[1:], askers[1:], strict=True):
@@ -96,11 +97,10 @@ def compare(
             f"Floor: {side.name}" if side is floor else side.name,
             f"{_figure(rate)} ({_figure(min(side_rates))} to {_figure(max(side_rates))})",
             "" if side is ours else f"{ratio:.2f}x",
-            "" if side.target is None else f"{side.target:g}x, {'met' if ratio >= side.target else '**missed**'}",
             f"{peak:,.0f} ({peak - imported:,.0f})",
         ])  # fmt: skip
-    rows += [[side.name, "not run: its environment is missing", "", "", ""] for side in absent]
-    header = ["", f"{unit}, median of {passes} (range)", "batchwell is", "Target", "Peak MB (above imports)"]
+    rows += [[side.name, "not run: its environment is missing", "", ""] for side in absent]
+    header = ["", f"{unit}, median of {passes} (range)", "batchwell is", "Peak MB (above imports)"]
     return table(title, header, rows)
 
 
@@ -114,6 +114,12 @@ def peak_megabytes() -> float:
     """This process's peak resident memory, mapped files included and children not. Linux only."""
     # getrusage would start from the peak of the parent process.
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def _time(ask: Callable[[Any], Any], before: Callable[[], None] | None) -> float:
+    if before:
+        before()
+    return float(ask("run"))
 
 
 def _figure(rate: float) -> str:

@@ -21,10 +21,10 @@ def run(folder: Path) -> Iterator[str]:
     """The noise differs between the sides, so the check is on each class's count and mean image."""
     write_mnist(folder)
     peers = [
-        Side(f"{name}, {workers} workers", f"{__name__}:{setup}", target, options={"workers": workers})
-        for name, setup, target in (
-            ("`TensorDataset` + `DataLoader` + `torch.bernoulli`", "tensor_dataset", 8),
-            ("torchvision with transforms", "with_torchvision", 30),
+        Side(f"{name}, {workers} workers", f"{__name__}:{setup}", options={"workers": workers})
+        for name, setup in (
+            ("`TensorDataset` + `DataLoader` + `torch.bernoulli`", "tensor_dataset"),
+            ("torchvision with transforms", "with_torchvision"),
         )
         for workers in (0, 2)
     ]

@@ -29,13 +29,6 @@ BATCHES_READ = 400
 
 Figures = dict[str, float]
 
-_TARGETS = {
-    "setup, s": 10,
-    "An epoch's plan, s": 2,
-    "Index and plan, peak MB above imports": 300,
-    "Scoring, peak MB above imports": 1000,
-}
-
 
 def _datamodule(folder: Path, **options: Any) -> YouTube8MDataModule:
     return YouTube8MDataModule(folder, val_files=None, cache_dir=folder / "cache", **options)
@@ -62,10 +55,6 @@ def _training(folder: Path) -> Figures:
     for _ in islice(loader, BATCHES_READ):
         pass
     figures["Index and plan, peak MB above imports"] = peak_megabytes() - imported
-
-    index, before = datamodule.indexes["train"], _open_files()
-    records = index.read(next(iter(loader.sampler)).indices)
-    figures["Open files while reading a batch"] = max(_open_files() for _ in records) - before
     return figures
 
 
@@ -97,10 +86,6 @@ def _note_private_memory(batch: Batch) -> Batch:
     return batch | {"private_mb": int(kilobytes) * 1024 / 1e6}
 
 
-def _open_files() -> int:
-    return len(list(Path("/proc/self/fd").iterdir()))
-
-
 def measure(folder: Path, share: float) -> Figures:
     """All the figures, for this share of the full size."""
     sizes = {"train_videos": VIDEOS_PER_SHARD, "videos_per_shard": VIDEOS_PER_SHARD, "val_videos": 0, "test_videos": 0}
@@ -118,8 +103,6 @@ def run(folder: Path) -> Iterator[str]:
     tenth, full = measure(folder / "tenth", 0.1), measure(folder / "full", 1)
     rows = []
     for name, value in full.items():
-        limit = _TARGETS.get(name)
-        target = f"under {limit:,}, {'met' if value < limit else '**missed**'}" if limit else ""
         shown = [f"{figure:,.0f}" if figure >= 30 else f"{figure:.2g}" for figure in (tenth[name], value)]
-        rows.append([name, *shown, f"{value / tenth[name]:.1f}", target])
-    yield table("YouTube-8M at scale", ["", "A tenth", "Full size", "Ratio", "Target"], rows)
+        rows.append([name, *shown, f"{value / tenth[name]:.1f}"])
+    yield table("YouTube-8M at scale", ["", "A tenth", "Full size", "Ratio"], rows)

@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 from batchwell.batch import Batch
 from batchwell.datamodules.speech.audio import read_audio
-from batchwell.datamodules.timit.datamodule import SAMPLE_RATE, TIMITDataModule
+from batchwell.datamodules.timit.datamodule import TIMITDataModule
 from batchwell.synthetic.timit import write_timit
 from batchwell.transforms.fbank import INT16_SCALE, Fbank
 from benchmarks.harness import Side, Work, compare
 
+SAMPLE_RATE = 16_000
 NUM_RECORDINGS = 400
 LIST_BATCH_SIZE = 32  # about the mean size of a batch of 10,000 frames
 
@@ -32,9 +33,9 @@ def run(folder: Path) -> Iterator[str]:
         "An epoch of cached 123-wide speech features, normalised and padded",
         Side("batchwell `TIMITDataModule`", f"{__name__}:our_epoch"),
         [
-            Side("Lhotse, bucketing on stored features", lhotse, 15, options={"by_hand": False}),
+            Side("Lhotse, bucketing on stored features", lhotse, options={"by_hand": False}),
             Side("Lhotse's sampler and storage + `pad_sequence`", lhotse, options={"by_hand": True}),
-            Side("in-memory list + `pad_sequence`, batches of 32", f"{__name__}:list_epoch", 4),
+            Side("in-memory list + `pad_sequence`, batches of 32", f"{__name__}:list_epoch"),
             Side("the same list, given batchwell's batches", f"{__name__}:list_epoch", options={"our_batches": True}),
         ],
         floor=Side("copying every frame once, in order", f"{__name__}:copy_epoch"),
@@ -47,8 +48,8 @@ def run(folder: Path) -> Iterator[str]:
         "Filterbanks: energy and 40 mel bins",
         Side("batchwell `Fbank`", f"{__name__}:our_fbank"),
         [
-            Side("Lhotse, a recording at a time", f"{__name__}:lhotse_fbank", 1.5, options={"batch_size": 1}),
-            Side("Lhotse, 8 of similar length at a time", f"{__name__}:lhotse_fbank", 1.5, options={"batch_size": 8}),
+            Side("Lhotse, a recording at a time", f"{__name__}:lhotse_fbank", options={"batch_size": 1}),
+            Side("Lhotse, 8 of similar length at a time", f"{__name__}:lhotse_fbank", options={"batch_size": 8}),
             Side("kaldi-native-fbank", f"{__name__}:kaldi_fbank"),
         ],
         floor=Side("the Fourier transforms alone", f"{__name__}:fourier_transforms"),

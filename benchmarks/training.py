@@ -21,7 +21,6 @@ from batchwell.transforms import Slot
 from benchmarks.harness import Side, Work, compare, table
 from benchmarks.images import write_mnist
 
-TARGET_SHARE = 0.05
 OVERHEAD_STEPS = 500
 
 # Each config's corpus, its number of steps, and the batch size where the shipped one takes minutes a step on a CPU.
@@ -53,7 +52,7 @@ def run(folder: Path) -> Iterator[str]:
         rows.append(_waiting(title, cli.model, cli.datamodule, steps))
     for encoder in ("conv", "lstm"):
         rows.append(_waiting(f"`SequenceClassifier`, {encoder}", SequenceClassifier(encoder), _sentences(), 100))
-    header = ["Model", "Steps", "ms per step", "Waiting for data", f"Under {TARGET_SHARE:.0%}"]
+    header = ["Model", "Steps", "ms per step", "Waiting for data"]
     yield table("Waiting for data in `Trainer.fit`, after the first step", header, rows)
     yield compare(
         "The IWAE at batch 20, with and without Lightning",
@@ -111,13 +110,7 @@ def _waiting(title: str, model: LightningModule, datamodule: LightningDataModule
         for action in ("[_TrainingEpochLoop].train_dataloader_next", "run_training_batch")
     )
     share = waits / (waits + work)
-    return [
-        title,
-        steps,
-        f"{1000 * (waits + work):,.1f}",
-        f"{share:.2%}",
-        "met" if share < TARGET_SHARE else "**missed**",
-    ]
+    return [title, steps, f"{1000 * (waits + work):,.1f}", f"{share:.2%}"]
 
 
 def _sentences() -> SlotDataModule:

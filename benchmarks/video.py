@@ -1,56 +1,77 @@
 """YouTube-8M: shuffled, checked epochs beside tf.data, the tfrecord package and Paddle's way with pickles.
 
-The shards are synthetic, of the real record sizes, and in the page cache.
+The shards are synthetic and of the real record sizes. They are in the page cache unless a table says cold.
 """
 
 import os
 import pickle
+import resource
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from crc32c import crc32c
 
-from batchwell.buffers import recycled_empty
+from batchwell import kernels
 from batchwell.datamodules import YouTube8MDataModule
+from batchwell.rows import zeros
 from batchwell.synthetic.youtube8m import write_youtube8m
 from benchmarks.harness import TENSORFLOW_PYTHON, Side, Work, compare
 from benchmarks.video_work import Form, epoch_of
 
 FRAME_LEVEL_VIDEOS = 3072
 VIDEO_LEVEL_VIDEOS = 65536
+REAL_SHARDS, VIDEOS_PER_SMALL_SHARD = 3844, 32
 
 
-def _datamodule(folder: Path, batch_size: int, form: Form) -> YouTube8MDataModule:
-    datamodule = YouTube8MDataModule(
-        folder, val_files=None, batch_size=batch_size, dequantize=form != "bytes", cache_dir=folder / "cache"
-    )
+def _datamodule(folder: Path, batch_size: int, form: Form, **options: Any) -> YouTube8MDataModule:
+    options |= {"batch_size": batch_size, "dequantize": form != "bytes", "cache_dir": folder / "cache"}
+    datamodule = YouTube8MDataModule(folder, val_files=None, **options)
     datamodule.prepare_data()
     datamodule.setup("fit")
     return datamodule
 
 
-def ours(folder: Path, batch_size: int, form: Form) -> Work:
-    """The public datamodule with its defaults."""
-    return epoch_of(_datamodule(folder, batch_size, form).train_dataloader().__iter__)
+def ours(
+    folder: Path, batch_size: int, form: Form, *, compiled: bool = True, open_files: int = 0, **options: Any
+) -> Work:
+    """The public datamodule, with its defaults unless told otherwise."""
+    kernels.enabled &= compiled
+    if open_files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+    datamodule = _datamodule(folder, batch_size, form, **options)
+    return epoch_of(datamodule.train_dataloader().__iter__)
 
 
 def floor(folder: Path, batch_size: int, form: Form) -> Work:
-    """Reads and checksums the files in order, and fills batches of the final size with a constant."""
+    """Reads and checksums the files in order, and fills batches of the final size with zeros, on every core."""
     batches = _datamodule(folder, batch_size, form).train_dataloader()
     sizes = [sum(batch[name].nbytes for name in ("rgb", "audio", "labels")) for batch in batches]
-    block = memoryview(bytearray(1 << 18))
+    paths, cores = sorted(folder.glob("train*")), len(os.sched_getaffinity(0))
 
-    def read_and_fill() -> None:
-        for path in folder.glob("train*"):
+    def read_and_fill(core: int) -> None:
+        block = memoryview(bytearray(1 << 18))
+        for path in paths[core::cores]:
             with path.open("rb", buffering=0) as file:
                 while size := file.readinto(block):
                     crc32c(block[:size])
-        for size in sizes:
-            recycled_empty((size,), torch.uint8).zero_()
+        for size in sizes[core::cores]:
+            zeros((1, size), np.uint8)
 
-    return Work(read_and_fill)
+    def on_every_core() -> None:
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(read_and_fill, range(cores)))
+
+    return Work(on_every_core)
+
+
+def _evict(folder: Path) -> None:
+    for path in folder.glob("train*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write_pickles(folder: Path) -> None:
@@ -71,29 +92,40 @@ def _write_pickles(folder: Path) -> None:
         (folder / "pickles" / f"{shard}.pkl").write_bytes(pickle.dumps(entries, pickle.HIGHEST_PROTOCOL))
 
 
-def _tf_data(target: float, *ways: str) -> list[Side]:
+def _ours(name: str, **options: Any) -> Side:
+    return Side(f"batchwell, {name}", "benchmarks.video:ours", options=options)
+
+
+def _tf_data(*ways: str) -> list[Side]:
     setup = "benchmarks.video_tensorflow:tf_data"
-    return [Side(f"tf.data, parsing by {way}", setup, target, TENSORFLOW_PYTHON, {"parse_by": way}) for way in ways]
+    return [Side(f"tf.data, parsing by {way}", setup, TENSORFLOW_PYTHON, {"parse_by": way}) for way in ways]
 
 
-def _in_and_out_of_process(name: str, function: str, target: float | None = None) -> list[Side]:
+def _in_and_out_of_process(name: str, function: str) -> list[Side]:
     return [
-        Side(f"{name}, {workers} workers", f"benchmarks.video_peers:{function}", target, options={"workers": workers})
+        Side(f"{name}, {workers} workers", f"benchmarks.video_peers:{function}", options={"workers": workers})
         for workers in (0, min(len(os.sched_getaffinity(0)), 8))
     ]
 
 
-def _compare(title: str, peers: list[Side], videos: int, folder: Path, form: Form, batch_size: int = 128) -> str:
+def _compare(
+    title: str, peers: list[Side], videos: int, folder: Path, form: Form, batch_size: int = 128, *, cold: bool = False
+) -> str:
+    os.sync()  # pages that wait to be written can be neither evicted nor left to disturb the timing
     return compare(
-        f"{title}, batch {batch_size}",
+        f"{title}, batch {batch_size}{', cold' * cold}",
         Side("batchwell", "benchmarks.video:ours"),
         peers,
         amount=videos,
         unit="videos/s",
-        floor=Side("read, checksum and fill, one after the other", "benchmarks.video:floor"),
+        floor=Side("reading in order, checksums and filling the batches", "benchmarks.video:floor"),
         arguments={"folder": folder, "batch_size": batch_size, "form": form},
         tolerance=1e-5,
+        before_each_pass=partial(_evict, folder) if cold else None,
     )
+
+
+_PLAIN = _ours("without its compiled kernels", compiled=False)
 
 
 def frame_level(folder: Path) -> Iterator[str]:
@@ -101,25 +133,44 @@ def frame_level(folder: Path) -> Iterator[str]:
     videos = FRAME_LEVEL_VIDEOS
     write_youtube8m(folder, train_videos=videos, val_videos=0, test_videos=0, min_frames=150, max_frames=300)
     _write_pickles(folder)
-    package = _in_and_out_of_process("tfrecord (no checksums)", "tfrecord_package")
-    numpy = _in_and_out_of_process("NumPy on pickles", "numpy_on_pickles", 5)
-    peers = [*_tf_data(3, "record", "batch"), *package, *numpy]
-    yield _compare("Frame-level YouTube-8M, padded float32", peers, videos, folder, "floats")
-    peers = [*_tf_data(2.5, "record", "batch"), *package]
-    yield _compare("Frame-level YouTube-8M, padded bytes", peers, videos, folder, "bytes")
+    peers = [
+        _PLAIN,
+        *_tf_data("record", "batch"),
+        *_in_and_out_of_process("tfrecord (no checksums)", "tfrecord_package"),
+    ]
+    numpy = _in_and_out_of_process("NumPy on pickles", "numpy_on_pickles")
+    yield _compare("Frames as padded floats", [*peers, *numpy], videos, folder, "floats")
+    yield _compare("Frames as padded bytes", peers, videos, folder, "bytes")
+    yield _compare("Frames as padded bytes", _tf_data("batch"), videos, folder, "bytes", cold=True)
+
+
+def _write_means(folder: Path, videos: int, videos_per_shard: int) -> None:
+    sizes = {"train_videos": videos, "val_videos": 0, "test_videos": 0, "videos_per_shard": videos_per_shard}
+    write_youtube8m(folder, level="video", min_frames=3, max_frames=3, **sizes)
 
 
 def video_level(folder: Path) -> Iterator[str]:
-    """The tables for mean features, at the datamodule's batch size and at the baselines'."""
-    videos = VIDEO_LEVEL_VIDEOS
-    sizes = {"train_videos": videos, "val_videos": 0, "test_videos": 0, "videos_per_shard": 1024}
-    write_youtube8m(folder, level="video", min_frames=3, max_frames=3, **sizes)
-    peers = [*_tf_data(1, "batch"), *_in_and_out_of_process("tfrecord (no checksums)", "tfrecord_package", 4)]
-    for batch_size in (128, 1024):
-        yield _compare("Video-level YouTube-8M", peers, videos, folder, "means", batch_size)
+    """The tables for mean features in 64 shards of the real size."""
+    videos, title = VIDEO_LEVEL_VIDEOS, "Video level, 64 shards"
+    _write_means(folder, videos, 1024)
+    peers = [_PLAIN, *_tf_data("batch")]
+    yield _compare(title, peers, videos, folder, "means")
+    package = _in_and_out_of_process("tfrecord (no checksums)", "tfrecord_package")
+    yield _compare(title, [*peers, *package], videos, folder, "means", 1024)
+    peers = [_ours("`shuffle_window=4`", shuffle_window=4), *_tf_data("batch")]
+    yield _compare(title, peers, videos, folder, "means", 1024, cold=True)
+
+
+def many_shards(folder: Path) -> Iterator[str]:
+    """The same in as many shards as a real split has, each of a thirtieth of the real size."""
+    videos, title = REAL_SHARDS * VIDEOS_PER_SMALL_SHARD, f"Video level, {REAL_SHARDS:,} small shards"
+    _write_means(folder, videos, VIDEOS_PER_SMALL_SHARD)
+    peers = [_ours("under `ulimit -n 1024`", open_files=1024), *_tf_data("batch")]
+    for cold in (False, True):
+        yield _compare(title, peers, videos, folder, "means", 1024, cold=cold)
 
 
 def run(folder: Path) -> Iterator[str]:
     """All the tables."""
-    yield from frame_level(folder / "frame")
-    yield from video_level(folder / "video")
+    for tables in (video_level, many_shards, frame_level):
+        yield from tables(folder / tables.__name__)

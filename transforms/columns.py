@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwell import kernels
 from batchwell.batch import Ragged, Sparse
 from batchwell.transforms.slot import Slot
 
@@ -29,6 +30,10 @@ def join_column(slot: Slot, column: Sequence[Any]) -> Tensor | Ragged | Sparse |
     """Joins one value per sample. A ``ValueError`` shows a value that does not fit, but not whose it is."""
     if slot.kind == "text":
         return _texts(column)
+    is_token_list = kernels.enabled and slot.kind == "index" and slot.levels == 1
+    if is_token_list and (joined := kernels.compiled.join_indices(column, slot.dim or 0)):
+        numbers, border = np.frombuffer(joined, np.int64), len(column) + 1
+        return Ragged(torch.from_numpy(numbers[border:]), (torch.from_numpy(numbers[:border]),))
     items: Items = column
     offsets = []
     for level in range(slot.levels):

@@ -1,24 +1,19 @@
 """Turns YouTube-8M's bytes back into the floats that they stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, get_field
-from batchwell.buffers import recycled_empty
-from batchwell.offsets import length_mask
+from batchwell.offsets import Array, length_mask
 from batchwell.quantization import MAXIMUM, MINIMUM, scale_and_bias
+from batchwell.rows import Conversion, gather_sequences
 from batchwell.transforms.compose import BatchTransform
 
-_CACHED_ELEMENTS = 1 << 18  # so few floats are still in the processor's cache when they are scaled
-_THREAD_ELEMENTS = 1 << 21  # the least work that is worth a thread
-
-_Job = tuple[NDArray[np.uint8], NDArray[np.float32]]
+_PIECE_VALUES = 1 << 18  # a dense field is converted in pieces, which threads can share
 
 
 class Dequantize(BatchTransform):
@@ -77,10 +72,9 @@ class Dequantize(BatchTransform):
 
     def _dense(self, quantized: Tensor, mask: Tensor | None = None) -> Tensor:
         if quantized.is_cpu:
-            values = recycled_empty(quantized.shape, torch.float32)
-            source, target = quantized.numpy().reshape(-1), values.numpy().reshape(-1)
-            pieces = [slice(start, start + _THREAD_ELEMENTS) for start in range(0, len(source), _THREAD_ELEMENTS)]
-            self._convert([(source[piece], target[piece]) for piece in pieces])
+            starts = np.arange(0, quantized.numel(), _PIECE_VALUES)
+            lengths = np.minimum(quantized.numel() - starts, _PIECE_VALUES)
+            values = self._gather(quantized.reshape(-1), starts, lengths).view(quantized.shape)
         else:
             values = torch.add(quantized.new_full((), self.bias, dtype=torch.float32), quantized, alpha=self.scale)
         if mask is None:
@@ -90,32 +84,9 @@ class Dequantize(BatchTransform):
     def _padded(self, field: Ragged, size: int) -> Tensor:
         if not field.values.is_cpu:
             return self._dense(*field.to_padded(sizes=[size]))
-        padded = recycled_empty((field.batch_size, size, *field.values.shape[1:]), torch.float32)
-        sequences = np.split(field.values.numpy(), field.offsets[0][1:].tolist())
-        self._convert([(frames.ravel(), row.ravel()) for frames, row in zip(sequences, padded.numpy(), strict=False)])
-        return padded
+        offsets = field.offsets[0].numpy()
+        return self._gather(field.values, offsets[:-1], np.diff(offsets), size)
 
-    def _convert(self, jobs: list[_Job]) -> None:
-        """Fills each target from its source, and then with zeros.
-
-        This is NumPy on plain threads, as torch would put an OpenMP barrier after each small step, and those take
-        milliseconds whenever another thread, such as a reader, holds one of the cores.
-        """
-        scale, bias = np.float32(self.scale), np.float32(self.bias)
-
-        def convert(share: list[_Job]) -> None:
-            for source, target in share:
-                for start in range(0, len(source), _CACHED_ELEMENTS):
-                    piece = source[start : start + _CACHED_ELEMENTS]
-                    floats = target[start : start + len(piece)]
-                    floats[:] = piece  # the cast hides in the wait for memory; inside the product it would not
-                    floats *= scale
-                    floats += bias
-                target[len(source) :].view(np.uint8).fill(0)
-
-        count = min(torch.get_num_threads(), sum(target.size for _, target in jobs) // _THREAD_ELEMENTS)
-        if count < 2:
-            convert(jobs)
-            return
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(convert, [jobs[first::count] for first in range(count)]))
+    def _gather(self, values: Tensor, starts: Array, lengths: Array, size: int | None = None) -> Tensor:
+        conversion = Conversion.dequantize(self.scale, self.bias)
+        return gather_sequences(values.numpy(), starts, lengths, size=size, conversion=conversion)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from batchwell.arguments import whole_number
 from batchwell.batch import Batch, Ragged
-from batchwell.buffers import recycled_empty
 from batchwell.offsets import row_owners
+from batchwell.rows import zeros
 from batchwell.transforms.compose import BatchTransform
 
 
@@ -37,8 +37,7 @@ class MultiHot(BatchTransform):
         columns, counts = classes.numpy(), np.diff(offsets.numpy())
         if len(wrong := columns[(columns < 0) | (columns >= self.num_classes)]):
             raise ValueError(f"{self.field!r} holds class {wrong[0]}; expected 0 to {self.num_classes - 1}.")
-        hot = recycled_empty((len(counts), self.num_classes), torch.float32)
-        hot.numpy().view(np.uint8).fill(0)
+        hot = zeros((len(counts), self.num_classes), np.float32)
         hot.numpy()[np.arange(len(counts)).repeat(counts), columns] = 1
         return hot
 

@@ -19,6 +19,7 @@ from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example
 from batchwell.datamodules.options import Split
 from batchwell.errors import is_refusal, users_call
 from batchwell.files import write_whole
+from batchwell.kernels import describe_reader
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def main(command: str, args: Sequence[str]) -> None:
         "protocol": datamodule.spec["protocol"],
         "splits": {name: _describe_split(datamodule, name) for name in datamodule.datasets},
         "fields": datamodule.spec["fields"],
-        "loader": {"split": split, "examples_per_second": _rate(datamodule, split)},
+        "loader": {"split": split, "examples_per_second": _rate(datamodule, split), "reader": describe_reader()},
         "picture": _save_picture(datamodule, split, Path(cli.config.picture or default_picture).expanduser()),
     }
     print(json.dumps(report, indent=2, ensure_ascii=False) if cli.config.json else _as_text(report))
@@ -121,4 +122,5 @@ def _as_text(report: dict[str, Any]) -> str:
         form = f" {field['form']}" if field["form"] in ("ragged", "sparse") else ""
         lines.append(f"{name:<{width}}{field['dtype']:<10}[{shape}]{form}")
     lines += ["", "The {split} loader gives {examples_per_second:,.0f} examples/s.".format(**report["loader"])]
+    lines += [f"Reader: {report['loader']['reader']}."]
     return "\n".join([*lines, f"A picture of a batch is in {report['picture']}"] if report["picture"] else lines)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.arguments import one_of
-from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, serialize_video
+from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, serialize_video
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from batchwell.files import write_whole
 from batchwell.quantization import BIAS, SCALE
@@ -69,9 +69,9 @@ def write_youtube8m(
                 for number in range(start, min(start + videos_per_shard, size)):
                     labels, frames = _scenes(rng, patterns, int(rng.integers(min_frames, max_frames + 1)))
                     values = frames if level == "frame" else frames.mean(0) * SCALE + BIAS
-                    rgb, audio = values[..., :RGB_WIDTH], values[..., RGB_WIDTH:]
-                    video = Video(_video_id(first_number + number), [] if split == "test" else labels, rgb, audio)
-                    file.write(frame_record(serialize_video(video, synthetic=True)))
+                    features = {"rgb": values[..., :RGB_WIDTH], "audio": values[..., RGB_WIDTH:]}
+                    name, labels = _video_id(first_number + number), [] if split == "test" else labels
+                    file.write(frame_record(serialize_video(name, labels, features, {"synthetic": [1]})))
         first_number += size
     with write_whole(root / "vocabulary.csv") as partial, partial.open("w", encoding="utf-8", newline="") as text:
         csv.writer(text).writerows([("Index", "Name"), *enumerate(TOPICS)])

@@ -27,7 +27,7 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         lengths: Each example's length, where they differ; what a length budget plans by.
         sorted_by_class: Whether evaluation should visit the examples in a fixed shuffled order, so
             that a prefix of the batches is a fair sample.
-        read_ahead: How many batches a loader without workers reads ahead, on as many threads.
+        read_ahead: On how many threads a loader without workers reads ahead.
             That only helps if `read` is slow and releases the GIL.
         read_together: How many examples a loader without workers may read in one call, to cut into several batches.
             That helps if much of the cost of `read` is the same for any number. What `read` gives for an example must

@@ -11,10 +11,11 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from batchwell.batch import Batch
+from batchwell.buffers import pinned_memory
 from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import CPU, Pipeline, pinned
-from batchwell.datamodules.loading.reading import read_ahead, read_together
+from batchwell.datamodules.loading.reading import read_batches
 from batchwell.datamodules.loading.sampler import PlanSampler, Request
 from batchwell.errors import REFUSAL_TYPES, WorkerTraceback, is_refusal
 from batchwell.files import FileWatch
@@ -107,20 +108,20 @@ class Loader(DataLoader[Any]):
         # with the model.
         transform_while_reading = self.pipeline.host_is_rowwise
 
-        def read(request: Request) -> tuple[int, Batch]:
+        def read(request: Request) -> Batch:
             batch = self.dataset.batch(request.indices)
-            if not transform_while_reading:
-                return request.epoch, batch
-            batch = self.pipeline.on_host(batch, request.epoch)
-            if pin and device.type == "cuda":
-                with torch.cuda.device(device):  # a new thread starts on device 0
-                    batch = pinned(batch)
-            return request.epoch, batch
+            return self.pipeline.on_host(batch, request.epoch) if transform_while_reading else batch
 
-        if self.dataset.read_ahead:
-            batches = read_ahead(read, requests, self.dataset.read_ahead)
-        else:
-            batches = read_together(read, requests, self.dataset.read_together)
+        def read_pinned(request: Request) -> Batch:
+            with torch.cuda.device(device), pinned_memory():  # a new thread starts on device 0
+                return pinned(read(request))
+
+        batches = read_batches(
+            read_pinned if pin and device.type == "cuda" and transform_while_reading else read,
+            requests,
+            num_together=self.dataset.read_together,
+            num_threads=self.dataset.read_ahead,
+        )
         for epoch, batch in batches:
             yield epoch, batch if transform_while_reading else self.pipeline.on_host(batch, epoch)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,33 +12,44 @@ import torch
 from batchwell.batch import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.sampler import Request
 
-Read = Callable[[Request], tuple[int, Batch]]
+Read = Callable[[Request], Batch]
+
+_EXAMPLES_PER_TASK = 192  # waking a thread costs as much as gathering a small batch
 
 
-def read_ahead(read: Read, requests: Iterator[Request], num_threads: int) -> Iterator[tuple[int, Batch]]:
-    """Reads the next few batches on threads."""
-    pending: deque[Future[tuple[int, Batch]]] = deque()
+def read_batches(
+    read: Read, requests: Iterator[Request], *, num_together: int, num_threads: int
+) -> Iterator[tuple[int, Batch]]:
+    """Yields each request's epoch and batch.
+
+    Args:
+        read: Reads any examples.
+        requests: The batches of one epoch.
+        num_together: About how many examples to read in one call, and then cut into their batches.
+        num_threads: How many threads read ahead.
+    """
+
+    def read_group(group: list[Request]) -> list[tuple[int, Batch]]:
+        epoch = group[0].epoch
+        if len(group) == 1 or not num_together:
+            return [(epoch, read(request)) for request in group]
+        joined = read(Request(epoch, np.concatenate([request.indices for request in group])))
+        borders = pairwise(accumulate((len(request.indices) for request in group), initial=0))
+        return [(epoch, {name: _rows(field, *rows) for name, field in joined.items()}) for rows in borders]
+
+    group_size = num_together or (_EXAMPLES_PER_TASK if num_threads else 0)
+    groups = ([first, *islice(requests, max(group_size // len(first.indices) - 1, 0))] for first in requests)
+    if not num_threads:
+        yield from chain.from_iterable(map(read_group, groups))
+        return
+    pending: deque[Future[list[tuple[int, Batch]]]] = deque()
     with ThreadPoolExecutor(num_threads, thread_name_prefix="batchwell") as pool:
-        for request in requests:
-            pending.append(pool.submit(read, request))
+        for group in groups:
+            pending.append(pool.submit(read_group, group))
             if len(pending) > num_threads:
-                yield pending.popleft().result()
+                yield from pending.popleft().result()
         while pending:
-            yield pending.popleft().result()
-
-
-def read_together(read: Read, requests: Iterator[Request], num_examples: int) -> Iterator[tuple[int, Batch]]:
-    """Reads about `num_examples` of one epoch at a time, and cuts them into their batches."""
-    for first in requests:
-        parts = [request.indices for request in islice(requests, max(num_examples // len(first.indices) - 1, 0))]
-        if not parts:
-            yield read(first)
-            continue
-        epoch, joined = read(Request(first.epoch, np.concatenate([first.indices, *parts])))
-        stop = 0
-        for size in map(len, (first.indices, *parts)):
-            start, stop = stop, stop + size
-            yield epoch, {name: _rows(field, start, stop) for name, field in joined.items()}
+            yield from pending.popleft().result()
 
 
 def _rows(field: Any, start: int, stop: int) -> Any:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from batchwell.batch import Batch, Ragged, Sparse, num_examples
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
-from batchwell.offsets import array_offsets, gather_rows
+from batchwell.offsets import array_offsets
+from batchwell.rows import gather_examples
 from batchwell.transforms.slot import Slot
 
 FORMAT_VERSION = 1
@@ -84,8 +84,8 @@ class StoredSlots(BatchDataset):
         return {name: self._read_slot(name, indices) for name in self.slots}
 
     def _read_slot(self, name: str, rows: Indices) -> Any:
-        rows, levels = gather_rows([level.array for level in self._offsets[name]], rows)
-        values, *weights = (torch.from_numpy(part.array.take(rows, axis=0)) for part in self._values[name])
+        offsets = [level.array for level in self._offsets[name]]
+        (values, levels), *weights = (gather_examples(part.array, offsets, rows) for part in self._values[name])
         slot = self.slots[name]
         if slot.kind == "text":
             text = values.numpy().tobytes()
@@ -93,7 +93,7 @@ class StoredSlots(BatchDataset):
         if slot.kind in ("dense", "index"):
             return Ragged(values, levels) if levels else values
         assert slot.dim is not None
-        return Sparse(values, weights[0] if weights else None, levels[-1], slot.dim, levels[:-1])
+        return Sparse(values, weights[0][0] if weights else None, levels[-1], slot.dim, levels[:-1])
 
 
 def slot_keys(dataset: BatchDataset) -> Keys:

@@ -48,7 +48,7 @@ class SpeechDataset(BatchDataset):
     ) -> None:
         self.stored, self.signals, self.alignments = stored, signals, alignments
         self.padded = padded and isinstance(signals, CachedFeatures)
-        self.read_ahead = 2 * isinstance(signals, Waveforms)
+        self.read_ahead = 2 if isinstance(signals, Waveforms) or torch.get_num_threads() > 1 else 0
         self.lengths = stored.signals.frame_counts
         self.unusable_reason: str | None = None
         # Any change to the sources leads to other entries.
@@ -104,20 +104,19 @@ class SpeechDataset(BatchDataset):
         if not self.padded:
             return super().batch(indices)
         assert isinstance(self.signals, CachedFeatures)
-        rows, lengths, real = _padded_rows(self._frame_starts, indices)
+        lengths = self.lengths[indices].astype(np.int64)
+        real = np.arange(lengths.max()) < lengths[:, None]
         label_rows, counts, labelled = _padded_rows(self._label_starts, indices)
         fields = {"phonemes": self._labels(label_rows) * labelled}
         sizes = {"features": (lengths, real), "phonemes": (counts, labelled)}
         if self.alignments:
-            for name, values in self._framewise(rows, indices[:, None]).items():
+            for name, values in self._framewise(_padded_rows(self._frame_starts, indices)[0], indices[:, None]).items():
                 fields[name], sizes[name] = np.where(real, values, IGNORED_LABEL), (lengths.copy(), real.copy())
         batch: Batch = {name: torch.from_numpy(values) for name, values in fields.items()}
         batch |= {**self._strings(indices), "index": torch.from_numpy(indices.astype(np.int64))}
         for name, (own_lengths, mask) in sizes.items():
             batch[f"{name}_lengths"], batch[f"{name}_mask"] = torch.from_numpy(own_lengths), torch.from_numpy(mask)
-        features = self.signals.frames(rows)
-        features.numpy()[~real] = 0
-        return {"features": features, **batch}
+        return {"features": self.signals.read_padded(indices, real.shape[1]), **batch}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if self.unusable_reason:

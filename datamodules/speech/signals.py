@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.batch import Ragged
-from batchwell.buffers import recycled_empty
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.speech.audio_source import AudioSource
 from batchwell.datamodules.speech.signal_cache import Statistics, StoredSignals
-from batchwell.offsets import array_offsets, gather_rows
+from batchwell.offsets import array_offsets
+from batchwell.rows import UNCHANGED, Conversion, gather_examples, gather_sequences
 
 
 class CachedFeatures:
@@ -23,7 +22,7 @@ class CachedFeatures:
     def __init__(self, stored: StoredSignals, at_speeds: Mapping[float, StoredSignals]) -> None:
         self.stored, self.starts = stored, array_offsets(stored.frame_counts)
         self._at_speeds = {speed: CachedFeatures(signals, {}) for speed, signals in at_speeds.items()}
-        self._rescaling: NDArray[np.float32] | None = None
+        self._rescaling = UNCHANGED
 
     def normalize_by(self, statistics: Statistics | None) -> None:
         self._rescaling = _rescaling(self.stored.applied, statistics)
@@ -31,23 +30,15 @@ class CachedFeatures:
             features.normalize_by(statistics)
 
     def read(self, indices: Indices) -> Ragged:
-        rows, offsets = gather_rows([self.starts], indices)
-        return Ragged(self.frames(rows), offsets)
+        return Ragged(*gather_examples(self.stored.features.array, [self.starts], indices, self._rescaling))
+
+    def read_padded(self, indices: Indices, size: int) -> Tensor:
+        starts, lengths = self.starts[indices], self.stored.frame_counts[indices]
+        return gather_sequences(self.stored.features.array, starts, lengths, size=size, conversion=self._rescaling)
 
     def at_speed(self, speed: float, indices: Indices, plain: list[Tensor]) -> list[Tensor]:
         """Some utterances at another speed. `plain` is what `read` gave for them."""
         return self._at_speeds[speed].read(indices).to_list()
-
-    def frames(self, rows: Indices) -> Tensor:
-        """The frames at rows of any shape."""
-        source = self.stored.features.array
-        frames = recycled_empty((*rows.shape, source.shape[1]), torch.float32)
-        # One call, which releases the GIL throughout. In any other mode it would go through a buffer.
-        gathered = source.take(rows, 0, frames.numpy(), mode="clip")
-        if self._rescaling is not None:
-            gathered -= self._rescaling[0]
-            gathered /= self._rescaling[1]
-        return frames
 
 
 class Waveforms:
@@ -70,11 +61,11 @@ class Waveforms:
         return [torch.from_numpy(self.source.front_end.at_speed(each.numpy(), speed).clip(-1, 1)) for each in plain]
 
 
-def _rescaling(applied: Statistics | None, wanted: Statistics | None) -> NDArray[np.float32] | None:
-    """The mean and deviation that turn features normalised by `applied` into features normalised by `wanted`."""
+def _rescaling(applied: Statistics | None, wanted: Statistics | None) -> Conversion:
+    """What turns features normalised by `applied` into features normalised by `wanted`."""
     if wanted is None or wanted == applied:
-        return None
+        return UNCHANGED
     mean, std = np.array(wanted["mean"]), np.array(wanted["std"])
     if applied is not None:
         mean, std = (mean - applied["mean"]) / applied["std"], std / applied["std"]
-    return np.array([mean, std], np.float32)
+    return Conversion.standardize(mean, std)

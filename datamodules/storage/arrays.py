@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from batchwell.batch import Ragged
-from batchwell.offsets import gather_rows
+from batchwell.rows import gather_examples
 
 
 class MappedArray:
@@ -51,5 +50,4 @@ class ArrayWriter:
 
 def gather_ragged(values: NDArray[Any], offsets: NDArray[np.int64], indices: NDArray[np.int64]) -> Ragged:
     """Copies sequences into a batch. Sequence `i` is `values[offsets[i]:offsets[i + 1]]`."""
-    rows, gathered = gather_rows([offsets], indices)
-    return Ragged(torch.from_numpy(values.take(rows, axis=0)), gathered)
+    return Ragged(*gather_examples(values, [offsets], indices))

@@ -11,12 +11,14 @@ from batchwell.arguments import whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.pipeline import Steps
+from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.storage.folders import data_folder
+from batchwell.datamodules.youtube8m.batching import WindowShuffle
 from batchwell.datamodules.youtube8m.dataset import VideoDataset
 from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.ranges import Storage, is_url
-from batchwell.datamodules.youtube8m.records import RecordKind
+from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
 from batchwell.datamodules.youtube8m.shards import find_shards, locate
 from batchwell.datamodules.youtube8m.split_index import SplitIndex, common_kind
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
@@ -67,6 +69,8 @@ class YouTube8MDataModule(BaseDataModule):
         vocabulary: The CSV file of class names; by default `vocabulary.csv` or `.csv.gz` in `data_dir`, if it is there.
         skip_corrupt: Verify every record while indexing, and leave out and report the bad ones.
         storage_options: Keyword arguments for the fsspec file system of URLs, such as `endpoint_url`.
+        shuffle_window: Shuffle training within windows of this many shards, which are read whole, and not over the
+            whole split. This is for small records on storage that is slow to seek.
     """
 
     default_batch_size = 128
@@ -90,6 +94,7 @@ class YouTube8MDataModule(BaseDataModule):
         vocabulary: str | Path | None = None,
         skip_corrupt: bool = False,
         storage_options: dict[str, Any] | None = None,
+        shuffle_window: int | None = None,
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
@@ -109,6 +114,7 @@ class YouTube8MDataModule(BaseDataModule):
         self.vocabulary = vocabulary
         self.skip_corrupt = skip_corrupt
         self.storage = Storage(storage_options)
+        self.shuffle_window = None if shuffle_window is None else whole_number("shuffle_window", shuffle_window)
 
     @cached_property
     def class_names(self) -> list[str] | None:
@@ -145,6 +151,8 @@ class YouTube8MDataModule(BaseDataModule):
             more = f"\n  ... (indexes[{split!r}].faults has them all)" if len(faults) > 10 else ""
             listed = "\n  ".join(faults[:10]) + more
             warnings.warn(f"Left {len(faults)} damaged part(s) out of the {split} split:\n  {listed}", stacklevel=2)
+        if split == "train" and self.shuffle_window:
+            index.read_whole_shards(self.shuffle_window)
         num_classes = None if split == "predict" else self.num_classes
         return VideoDataset(index, num_classes=num_classes, frame_limit=self.frame_limit)
 
@@ -154,6 +162,11 @@ class YouTube8MDataModule(BaseDataModule):
             decode += [Dequantize(pad=self.pad)] if self.dequantize else []
             decode += [Pad()] if self.pad else []
         return Steps(after=[SampleSegments(self.num_segments)] if self.num_segments else [], decode=decode)
+
+    def batching(self, split: Split, batch_size: int | None) -> Batching:
+        if split == "train" and self.shuffle_window:
+            return WindowShuffle(batch_size or self.default_batch_size, self.indexes[split].starts, self.shuffle_window)
+        return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
         kind = common_kind(self._kinds())
@@ -184,7 +197,7 @@ class YouTube8MDataModule(BaseDataModule):
             raise FileNotFoundError(
                 f"{error} Set data_dir and {split}_files to your YouTube-8M shards, or {other_way}."
             ) from error
-        return SplitIndex(shards, self.storage, self.cache_dir, skip_corrupt=self.skip_corrupt)
+        return SplitIndex(shards, self.storage, self.cache_dir, PUBLISHED_FEATURES, skip_corrupt=self.skip_corrupt)
 
     def _kinds(self) -> dict[str, RecordKind]:
         return {f"the {split} split": index.kind for split, index in self.indexes.items()}

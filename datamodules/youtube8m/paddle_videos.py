@@ -1,15 +1,24 @@
 """Paddle's YouTube-8M pickles: a list of dicts, or one dict, written by Python 2 or 3."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.youtube8m.pickles import PickledArray, load_plain
-from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, Video, check_frame_counts
+from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, frame_count_fault
 
 _REQUIRED_KEYS = ("video", "feature", "audio", "nframes")
+
+
+class Video(NamedTuple):
+    """One video, with uint8 frames `[T, 1024]` and `[T, 128]`."""
+
+    id: str
+    labels: Sequence[int]
+    rgb: NDArray[np.uint8]
+    audio: NDArray[np.uint8]
 
 
 def read_paddle_videos(data: bytes, on_damage: Callable[[str], None]) -> Iterator[Video]:
@@ -50,7 +59,8 @@ def _video(entry: Any) -> Video:
     if not isinstance(count, int) or count < 0:
         raise ValueError("'nframes' is no count of frames")
     rgb, audio = rgb[:count], audio[:count]
-    check_frame_counts(len(rgb), len(audio))
+    if fault := frame_count_fault({"rgb": len(rgb), "audio": len(audio)}):
+        raise ValueError(fault)
     if len(rgb) < count:
         raise ValueError(f"'nframes' is {count}, but the video has {len(rgb)} frames")
     labels = _plain(fields.get("label", []))

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -18,7 +20,6 @@ from batchwell.datamodules.storage.retries import MAX_TRIES, tries
 from batchwell.extras import import_extra
 
 REQUESTS_IN_FLIGHT = 32
-MAX_OPEN_FILES = 32
 
 _FIRST_WAIT_SECONDS = 0.2
 _LARGEST_REQUEST_BYTES = 8 << 20
@@ -148,14 +149,8 @@ class Storage:
 
 
 def _read_local(ranges: Iterable[Range]) -> Iterator[bytes]:
-    files: dict[str, int] = {}
-    try:
-        for path, offset, size in ranges:
-            if path not in files:
-                if len(files) == MAX_OPEN_FILES:
-                    os.close(files.popitem()[1])
-                files[path] = os.open(path, os.O_RDONLY)
-            yield os.pread(files[path], size, offset)
-    finally:
-        for file in files.values():
-            os.close(file)
+    for path, parts in groupby(ranges, itemgetter(0)):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+            for _, offset, size in parts:
+                file.seek(offset)
+                yield file.read(size)

@@ -1,37 +1,43 @@
-"""The contents of a YouTube-8M record, at frame or video level, with the keys of any release since 2017."""
+"""The contents of a record in YouTube-8M's format, at frame or video level, with the keys of any release since 2017."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import torch
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from batchwell.batch import Batch, Ragged
+from batchwell.datamodules.youtube8m.columns import (
+    NOT_A_RECORD,
+    BadRecord,
+    Column,
+    Feature,
+    Form,
+    Records,
+    read_columns,
+)
 from batchwell.datamodules.youtube8m.tf_example import (
+    FeatureList,
     Record,
     decode_floats,
-    decode_frames,
     encode_floats,
     encode_frames,
     parse_record,
 )
+from batchwell.offsets import array_offsets
 
 RGB_WIDTH = 1024
 AUDIO_WIDTH = 128
 
 Level = Literal["frame", "video"]
 
+Wanted = Mapping[str, tuple[str, int | None]]
+"""For each field of a batch, the feature's name in the records, and its width unless the first record is to tell."""
 
-class Video(NamedTuple):
-    """One video: uint8 frames `[T, 1024]` and `[T, 128]`, or at video level their float32 means."""
-
-    id: str
-    labels: Sequence[int]
-    rgb: NDArray[Any]
-    audio: NDArray[Any]
-
-    @property
-    def level(self) -> Level:
-        return "frame" if self.rgb.ndim == 2 else "video"
+PUBLISHED_FEATURES: Wanted = {"rgb": ("rgb", RGB_WIDTH), "audio": ("audio", AUDIO_WIDTH)}
 
 
 class RecordKind(NamedTuple):
@@ -42,80 +48,148 @@ class RecordKind(NamedTuple):
     synthetic: bool
 
 
-def parse_video(payload: bytes | memoryview) -> Video:
-    """Reads a record's payload.
+class Layout(NamedTuple):
+    """Where records hold their id and each wanted field."""
+
+    id_key: str
+    fields: Mapping[str, Feature]
+
+    @classmethod
+    def from_json(cls, saved: Sequence[Any]) -> "Layout":
+        return cls(saved[0], {name: Feature(key, Form(form), width) for name, (key, form, width) in saved[1].items()})
+
+    @property
+    def level(self) -> Level:
+        return "frame" if all(feature.has_frames for feature in self.fields.values()) else "video"
+
+    def read(self, records: Records, max_frames: int, lists: Sequence[Feature] = ()) -> Batch:
+        """Each field, `labels`, `id`, and any further `lists` of numbers by their keys.
+
+        Raises:
+            BadRecord: A record is damaged, or does not hold what it should.
+        """
+        lists = [Feature("labels", Form.INTEGERS), *lists]
+        features = [Feature(self.id_key, Form.TEXT), *self.fields.values(), *lists]
+        ids, *columns = read_columns(records, features, max_frames, self._explain_missing)
+        fields = dict(zip(self.fields, columns, strict=False))
+        batch: Batch = {}
+        if self.level == "frame":
+            _check_frame_counts({name: column.counts for name, column in fields.items()})
+        for name, (values, counts) in fields.items():
+            is_framed = self.fields[name].has_frames
+            batch[name] = _ragged(values, np.minimum(counts, max_frames)) if is_framed else values.view(len(counts), -1)
+        batch |= {feature.key: _ragged(*column) for feature, column in zip(lists, columns[len(fields) :], strict=True)}
+        return {**batch, "id": _texts(ids)}
+
+    def _explain_missing(self, context: Collection[str], lists: Collection[str]) -> str:
+        names = [feature.key.removeprefix("mean_") for feature in self.fields.values()]
+        if (level := _level(names, context, lists)) not in (None, self.level):
+            return f"mixed levels: this record is {level}-level, the others {self.level}-level"
+        return _unknown_keys(names, [*context, *lists])
+
+
+def examine_record(payload: bytes | memoryview, wanted: Wanted) -> tuple[Layout, RecordKind]:
+    """Tells the layout, the level and the release from a record's keys.
 
     Raises:
-        ValueError: It is no sound YouTube-8M record. The caller adds the file and the offset.
+        ValueError: It does not hold what is wanted. The caller adds the file and the offset.
     """
     try:
         context, lists = parse_record(payload)
-        rgb: NDArray[Any]
-        audio: NDArray[Any]
-        if "rgb" in lists and "audio" in lists:
-            rgb = decode_frames(lists["rgb"], RGB_WIDTH, "rgb")
-            audio = decode_frames(lists["audio"], AUDIO_WIDTH, "audio")
-            check_frame_counts(len(rgb), len(audio))
-        elif "mean_rgb" in context and "mean_audio" in context:
-            rgb = decode_floats(context["mean_rgb"].float_list, RGB_WIDTH, "mean_rgb")
-            audio = decode_floats(context["mean_audio"].float_list, AUDIO_WIDTH, "mean_audio")
-        else:
-            raise _unknown_keys_error(sorted([*context, *lists]))
-    except DecodeError:
-        raise ValueError("the record is no Example or SequenceExample") from None
-    id_key = "id" if "id" in context else "video_id"
-    if id_key not in context:
-        raise _unknown_keys_error(sorted([*context, *lists]))
-    ids, labels = context[id_key].bytes_list.value, context["labels"]
-    if len(ids) != 1:
-        raise ValueError(f"{id_key!r} has {len(ids)} bytes values; expected one")
-    classes = labels.int64_list.value[:]
-    if not classes and (labels.float_list or labels.bytes_list.value):
-        raise ValueError("'labels' holds floats or bytes; expected int64 class numbers")
-    return Video(ids[0].decode(), classes, rgb, audio)
-
-
-def check_frame_counts(rgb_frames: int, audio_frames: int) -> None:
-    """Refuses a video that has no frames, or more of one modality than of the other."""
-    if rgb_frames != audio_frames:
-        raise ValueError(f"the video has {rgb_frames} rgb frames but {audio_frames} audio frames")
-    if rgb_frames == 0:
-        raise ValueError("the video has no frames")
-
-
-def record_kind(payload: bytes | memoryview) -> RecordKind:
-    """Tells the level and the release from a record's keys."""
-    level = parse_video(payload).level
-    context, _ = parse_record(payload)
+        names, id_key = [name for name, _ in wanted.values()], "id" if "id" in context else "video_id"
+        if (level := _level(names, context, lists)) is None or id_key not in context:
+            raise ValueError(_unknown_keys(names, [*context, *lists]))
+        find = _frame_feature if level == "frame" else _mean_feature
+        fields = {field: find(lists if level == "frame" else context, *each) for field, each in wanted.items()}
+    except (DecodeError, UnicodeDecodeError):
+        raise ValueError(NOT_A_RECORD) from None
+    if empty := [feature.key for feature in fields.values() if not feature.width]:
+        raise ValueError(f"{empty[0]!r} holds no bytes or floats to tell its width from")
     release = 2019 if "segment_labels" in context else 2018 if "id" in context else 2017
-    return RecordKind(level, release, "synthetic" in context)
+    return Layout(id_key, fields), RecordKind(level, release, "synthetic" in context)
 
 
-def serialize_video(video: Video, *, synthetic: bool = False) -> bytes:
-    """A payload with the 2018 keys. Made-up videos carry one more key, so that the mark survives any copying."""
+def frame_count_fault(counts: Mapping[str, int]) -> str | None:
+    """What is wrong with a video that has no frames, or more of one feature than of another."""
+    if len({*counts.values()}) > 1:
+        return f"the video has {' but '.join(f'{count} {name} frames' for name, count in counts.items())}"
+    return "the video has no frames" if 0 in counts.values() else None
+
+
+def serialize_video(
+    id: str,
+    labels: Sequence[int],
+    features: Mapping[str, NDArray[Any]],
+    lists: Mapping[str, Sequence[int] | Sequence[float]] | None = None,
+) -> bytes:
+    """A payload with the 2018 keys, from frames `[T, width]` or means `[width]`, and any further `lists` of numbers."""
     record = Record()
-    context, lists = record.context.feature, record.feature_lists.feature_list
-    context["id"].bytes_list.value.append(video.id.encode())
-    context["labels"].int64_list.SetInParent()
-    context["labels"].int64_list.value.extend(video.labels)
-    if synthetic:
-        context["synthetic"].int64_list.value.append(1)
-    if video.level == "frame":
-        lists["rgb"], lists["audio"] = encode_frames(video.rgb), encode_frames(video.audio)
-    else:
-        context["mean_rgb"].float_list = encode_floats(video.rgb)
-        context["mean_audio"].float_list = encode_floats(video.audio)
+    context = record.context.feature
+    context["id"].bytes_list.value.append(id.encode())
+    for key, numbers in {"labels": labels, **(lists or {})}.items():
+        if any(isinstance(number, float) for number in numbers):
+            context[key].float_list = encode_floats(np.array(numbers, np.float32))
+        else:
+            context[key].int64_list.SetInParent()
+            context[key].int64_list.value.extend(numbers)
+    for name, values in features.items():
+        if values.ndim == 2:
+            record.feature_lists.feature_list[name] = encode_frames(values)
+        else:
+            context[f"mean_{name}"].float_list = encode_floats(values)
     payload: bytes = record.SerializeToString(deterministic=True)
     return payload
 
 
-def _unknown_keys_error(keys: list[str]) -> ValueError:
+def _level(names: Sequence[str], context: Collection[str], lists: Collection[str]) -> Level | None:
+    if all(name in lists for name in names):
+        return "frame"
+    return "video" if all(f"mean_{name}" in context or name in context for name in names) else None
+
+
+def _frame_feature(lists: Mapping[str, bytes], name: str, width: int | None) -> Feature:
+    first = next(iter(FeatureList.FromString(lists[name]).feature), None)
+    if first is not None and first.float_list:
+        return Feature(name, Form.FLOAT_FRAMES, width or len(decode_floats(first.float_list, 0, name)))
+    return Feature(name, Form.BYTE_FRAMES, width or (0 if first is None else sum(map(len, first.bytes_list.value))))
+
+
+def _mean_feature(context: Any, name: str, width: int | None) -> Feature:
+    key = f"mean_{name}" if f"mean_{name}" in context else name
+    return Feature(key, Form.FLOATS, width or len(decode_floats(context[key].float_list, 0, key)))
+
+
+def _check_frame_counts(counts: Mapping[str, NDArray[np.int64]]) -> None:
+    table = np.stack([*counts.values()])
+    for position in np.flatnonzero((table != table[0]).any(0) | (table[0] == 0))[:1]:
+        raise BadRecord(position, str(frame_count_fault(dict(zip(counts, table[:, position].tolist(), strict=True)))))
+
+
+def _ragged(values: torch.Tensor, lengths: NDArray[np.int64]) -> Ragged:
+    return Ragged(values, (torch.from_numpy(array_offsets(lengths)),))
+
+
+def _texts(column: Column) -> list[str]:
+    encoded, borders = column.values.numpy(), array_offsets(column.counts)
+    if encoded.max(initial=0) < 0x80:  # ASCII, which one call can split
+        return np.insert(encoded, borders[1:-1], 0x80).tobytes().decode("latin-1").split("\x80")
+    texts: list[str] = []
+    try:
+        texts.extend(encoded[start:end].tobytes().decode() for start, end in pairwise(borders))
+    except UnicodeDecodeError:
+        raise BadRecord(len(texts), "the id is not UTF-8 text") from None
+    return texts
+
+
+def _unknown_keys(names: Sequence[str], keys: Sequence[str]) -> str:
     message = (
-        f"the record has the keys {keys[:20]}; YouTube-8M has 'id' or 'video_id', and either the feature lists 'rgb' "
-        "and 'audio' or the features 'mean_rgb' and 'mean_audio'"
+        f"the record has the keys {sorted(keys)[:20]}; expected 'id' or 'video_id', and either the feature lists "
+        f"{list(names)} or their means, {[f'mean_{name}' for name in names]}. The option features names others"
     )
     if any(key.endswith("inc3") for key in keys):
-        message += ". This is the 2016 release, which has no audio and is not supported"
+        message += ". This is the 2016 release, which has only inc3"
     elif any(key.endswith("/feature/floats") for key in keys):
         message += ". This is the output of MediaPipe's extractor, which only approximates the dataset's features"
-    return ValueError(message)
+    elif "audio_embedding" in keys:
+        message += ". AudioSetDataModule reads AudioSet"
+    return message

@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +12,43 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from batchwell.batch import Batch
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.youtube8m.columns import BadRecord, Feature, Records
+from batchwell.datamodules.youtube8m.open_shards import OpenFiles, ShardWindow
 from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
-from batchwell.datamodules.youtube8m.records import RecordKind
-from batchwell.datamodules.youtube8m.shard_index import ShardIndex
+from batchwell.datamodules.youtube8m.records import Layout, RecordKind, Wanted
+from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
 from batchwell.datamodules.youtube8m.shards import Shard
 from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
 
-SPLIT_VERSION = 2
+SPLIT_VERSION = 3
 
 
 class SplitIndex:
-    """Finds any video of a split by its number. Videos count through the shards in order."""
+    """Reads any video of a split by its number. Videos count through the shards in order."""
 
-    def __init__(self, shards: list[Shard], storage: Storage, cache_dir: Path, *, skip_corrupt: bool) -> None:
-        self.shards = [ShardIndex(shard, storage, cache_dir, skip_corrupt=skip_corrupt) for shard in shards]
+    def __init__(
+        self, shards: list[Shard], storage: Storage, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool
+    ) -> None:
+        self.shards = [ShardIndex(shard, storage, cache_dir, wanted, skip_corrupt=skip_corrupt) for shard in shards]
         self.storage = storage
         self.cache_dir = cache_dir
-        names = [shard.entry.folder.name for shard in self.shards]
-        self._entry = CacheEntry(cache_dir, "youtube8m-splits", version=SPLIT_VERSION, options=names)
-        self._records = MappedArray(self._entry.folder / "records.npy")
+        options = [INDEX_VERSION, list(wanted.items()), skip_corrupt, digest(json.dumps(shards).encode())]
+        self.entry = CacheEntry(cache_dir, "youtube8m-splits", version=SPLIT_VERSION, options=options)
+        self._records = MappedArray(self.entry.folder / "records.npy")
         self._files = [shard.records_file for shard in self.shards]
+        self._open_files = OpenFiles(self._files)
+        self._window: ShardWindow | None = None
         self.remote = any(map(is_url, self._files))
 
     def build(self) -> None:
         """Indexes the shards that are new or changed, and joins the indexes."""
-        pending = [shard for shard in self.shards if not shard.entry.is_built()]
+        pending = [shard for shard in self.shards if shard.is_cached and not shard.entry.is_built()]
         if to_convert := [shard.shard.size for shard in pending if shard.converted]:
             log.warning(
                 "Converting %d pickled or compressed shard(s) to plain TFRecords, once. That takes about %s under %s.",
@@ -55,23 +62,32 @@ class SplitIndex:
             built = pool.map(ShardIndex.build, pending)
             for _ in tqdm(built, "Indexing", len(pending), unit="shard", delay=1):
                 pass
-        self._entry.build(self._join)
+        self.entry.build(self._join)
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
-        return dict(json.loads((self._entry.open() / "summary.json").read_bytes()))
+        return dict(json.loads((self.entry.open() / "summary.json").read_bytes()))
 
     @cached_property
-    def _starts(self) -> NDArray[np.int64]:
+    def starts(self) -> NDArray[np.int64]:
+        """The number of each shard's first video, and then of all."""
         return array_offsets(self._summary["counts"])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
 
     @property
     def kind(self) -> RecordKind:
         """The level and release of all the shards, and whether any is synthetic."""
         return RecordKind(*self._summary["kind"])
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.from_json(self._summary["layout"])
+
+    @property
+    def mean_record_bytes(self) -> int:
+        return int(self._summary["mean_bytes"])
 
     @property
     def faults(self) -> list[str]:
@@ -93,24 +109,43 @@ class SplitIndex:
         shards = zip(self._summary["digests"], self._summary["counts"], strict=True)
         return np.concatenate([row_keys(first, np.arange(count)) for first, count in shards])
 
-    def sizes(self, videos: NDArray[np.int64]) -> NDArray[np.int64]:
-        """How many bytes these videos' records take."""
-        return self._records.array["size"][videos].astype(np.int64)
+    def read_whole_shards(self, window_size: int) -> None:
+        """From now on, reads each shard in one piece and keeps a window of them in memory."""
+        last = self._records.array[self.starts[1:] - 1]
+        sizes = (last["offset"] + last["size"]).tolist()
+        self._window = ShardWindow(self.storage, list(zip(self._files, sizes, strict=True)), window_size)
 
-    def read(self, videos: NDArray[np.int64]) -> Iterator[bytes | memoryview]:
-        """These videos' records as they are stored, unchecked."""
-        records = self._records.array[videos]
-        files = map(self._files.__getitem__, (self._starts.searchsorted(videos, "right") - 1).tolist())
-        ranges = zip(files, records["offset"].tolist(), records["size"].tolist(), strict=True)
-        return self.storage.read_many(ranges, remote=self.remote)
+    def read(self, videos: NDArray[np.int64], max_frames: int, lists: Sequence[Feature] = ()) -> Batch:
+        """What `Layout.read` gives for these videos. Both checksums of each record are verified."""
+        try:
+            return self.layout.read(self._locate(videos), max_frames, lists)
+        except BadRecord as fault:
+            raise ValueError(
+                f"{self.place(videos[fault.position])}: {fault}. Fetch the file again, or have skip_corrupt=True "
+                "leave bad records out while indexing."
+            ) from None
 
     def place(self, video: int) -> str:
         """Names a video's file and offset, for an error."""
-        shard = self.shards[int(self._starts.searchsorted(video, "right")) - 1]
+        shard = self.shards[int(self.starts.searchsorted(video, "right")) - 1]
         return shard.place(int(self._records.array[video]["offset"]))
 
+    def _locate(self, videos: NDArray[np.int64]) -> Records:
+        records = self._records.array.take(videos)
+        places = np.column_stack([self.starts.searchsorted(videos, "right") - 1, records["offset"], records["size"]])
+        if self._window:
+            return Records(places[:, 2], partial(self._window.read, places))
+
+        def fetch() -> Iterator[bytes | memoryview]:
+            ranges = ((self._files[file], offset, size) for file, offset, size in places.tolist())
+            return self.storage.read_many(ranges, remote=self.remote)
+
+        is_direct = not self.remote and OpenFiles.is_supported()
+        return Records(places[:, 2], fetch, partial(self._open_files.read_into, places) if is_direct else None)
+
     def _join(self, folder: Path) -> None:
-        records, summaries = zip(*(shard.load() for shard in self.shards), strict=True)
+        loaded = (shard.load() for shard in tqdm(self.shards, "Indexing", unit="shard", delay=2))
+        records, summaries = zip(*loaded, strict=True)
         faults = [fault for summary in summaries for fault in summary["faults"]]
         kinds = {
             shard.shard.location: RecordKind(*summary["kind"])
@@ -125,7 +160,10 @@ class SplitIndex:
             "counts": [len(part) for part in records],
             "digests": [summary["digest"] for summary in summaries],
             "kind": common_kind(kinds),
+            "layout": next(summary["layout"] for summary in summaries if summary["kind"]),
+            "start_unlabelled": [number for number, each in enumerate(summaries) if each.get("has_labels") is False],
             "faults": faults,
+            "mean_bytes": joined["size"].mean(),
             "fingerprint": digest(joined["size"], *(summary["digest"].encode() for summary in summaries)),
         }
         (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")

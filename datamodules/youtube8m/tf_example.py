@@ -81,7 +81,7 @@ def _frame_prefix(width: int) -> bytes:
 @cache
 def _floats_prefix(width: int) -> bytes:
     encoded: bytes = FloatList(value=[0.0] * width).SerializeToString()
-    return encoded[: -4 * width]
+    return encoded[: len(encoded) - 4 * width]
 
 
 def decode_frames(feature_list: bytes, width: int, key: str) -> NDArray[np.uint8]:
@@ -102,19 +102,28 @@ def decode_frames(feature_list: bytes, width: int, key: str) -> NDArray[np.uint8
     return np.frombuffer(b"".join(frames), np.uint8).reshape(-1, width)
 
 
-def encode_frames(frames: NDArray[np.uint8]) -> bytes:
-    """The feature list for frames `[T, width]`."""
+def decode_float_frames(feature_list: bytes, width: int, key: str) -> NDArray[np.float32]:
+    """The frames `[T, width]` of a feature list that has one float list per frame."""
+    frames = [decode_floats(frame.float_list, width, key) for frame in FeatureList.FromString(feature_list).feature]
+    return np.array(frames, np.float32).reshape(-1, width)
+
+
+def encode_frames(frames: NDArray[Any]) -> bytes:
+    """The feature list for frames `[T, width]` of bytes or floats."""
+    if frames.dtype != np.uint8:
+        encoded: bytes = FeatureList(feature=[{"float_list": encode_floats(row)} for row in frames]).SerializeToString()
+        return encoded
     prefix = np.frombuffer(_frame_prefix(frames.shape[1]), np.uint8)
     return np.hstack([np.tile(prefix, (len(frames), 1)), frames]).tobytes()
 
 
 def decode_floats(float_list: bytes, width: int, key: str) -> NDArray[np.float32]:
-    """The `width` values of a float list."""
+    """The values of a float list: `width` of them, or any number if that is 0."""
     prefix = _floats_prefix(width)
-    if len(float_list) == len(prefix) + 4 * width and float_list.startswith(prefix):
+    if width and len(float_list) == len(prefix) + 4 * width and float_list.startswith(prefix):
         return np.frombuffer(float_list, "<f4", width, len(prefix))
     values = FloatList.FromString(float_list).value
-    if len(values) != width:
+    if width and len(values) != width:
         raise ValueError(f"{key!r} has {len(values)} floats; expected {width}")
     return np.array(values, np.float32)
 

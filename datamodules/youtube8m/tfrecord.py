@@ -2,18 +2,13 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any
+from itertools import accumulate
 
-import numpy as np
-import torch
 from crc32c import crc32c
-from numpy.typing import NDArray
 
-from batchwell.buffers import recycled_empty
-from batchwell.offsets import array_offsets
+from batchwell import kernels
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -27,12 +22,9 @@ ReadRange = Callable[[int, int], bytes]
 """Takes an offset and a size, and returns those bytes of one file."""
 
 
-def _masked(crc: Any) -> Any:
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
-
-
 def _checksum(data: bytes | memoryview) -> bytes:
-    return struct.pack("<I", _masked(crc32c(data)))
+    crc = crc32c(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 @lru_cache(maxsize=4096)
@@ -60,24 +52,12 @@ def verified_payload(record: bytes | memoryview, size: int) -> memoryview:
     return payload
 
 
-def join_if_intact(records: Iterable[bytes | memoryview], sizes: NDArray[np.int64]) -> memoryview | None:
-    """The stored records end to end, if `verified_payload` would pass them all. For many small ones this is faster."""
-    borders, crcs = array_offsets(sizes), []
-    stored = recycled_empty((int(borders[-1]),), torch.uint8).numpy()
-    data = stored.data
-    # Each record is checked and placed as it comes, while it is still in the CPU's cache.
-    for record, (start, end) in zip(records, pairwise(borders.tolist()), strict=True):
-        if len(record) != end - start:
-            return None
-        data[start:end] = record
-        crcs.append(crc32c(record[HEADER_BYTES:-FOOTER_BYTES]))
-    headers = b"".join(map(_header, (sizes - HEADER_BYTES - FOOTER_BYTES).tolist()))
-    footers = _masked(np.array(crcs, np.uint32)).astype("<u4").tobytes()
-    sound = (
-        stored[borders[:-1, None] + np.arange(HEADER_BYTES)].tobytes() == headers
-        and stored[borders[1:, None] + np.arange(-FOOTER_BYTES, 0)].tobytes() == footers
-    )
-    return data if sound else None
+def packing_of(start: bytes) -> str | None:
+    """GZIP or ZLIB, if a file's first HEADER_BYTES are those of one of TensorFlow's two compressions."""
+    if len(start) < 3 or start[8:] == _checksum(start[:8]):
+        return None
+    is_zlib = start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0 and any(start[4:8])
+    return "GZIP" if start.startswith(b"\x1f\x8b\x08") else "ZLIB" if is_zlib else None
 
 
 def locate_records(read: ReadRange, file_size: int, on_damage: Callable[[int, str], None]) -> Iterator[tuple[int, int]]:
@@ -95,18 +75,19 @@ def locate_records(read: ReadRange, file_size: int, on_damage: Callable[[int, st
         if offset + HEADER_BYTES > block_start + len(block):
             wanted = _BLOCK_BYTES if size < _SMALL_RECORD_BYTES else HEADER_BYTES
             block, block_start = read(offset, min(wanted, file_size - offset)), offset
-        header = block[offset - block_start : offset - block_start + HEADER_BYTES]
+        rest = memoryview(block)[offset - block_start :]
         try:
-            size = _stored_size(header, file_size - offset)
+            sizes = kernels.compiled.record_sizes(rest, file_size - offset) if kernels.enabled else []
+            sizes = sizes or [_stored_size(rest[:HEADER_BYTES], file_size - offset)]
         except ValueError as fault:
             on_damage(offset, str(fault))
             offset = _next_header(read, offset + 1, file_size)
         else:
-            yield offset, size
-            offset += size
+            yield from zip(accumulate(sizes, initial=offset), sizes, strict=False)
+            offset, size = offset + sum(sizes), sizes[-1]
 
 
-def _stored_size(header: bytes, available: int) -> int:
+def _stored_size(header: memoryview, available: int) -> int:
     if len(header) < HEADER_BYTES:
         raise ValueError("the file is truncated inside a record's header")
     length: int = struct.unpack_from("<Q", header)[0]

@@ -3,12 +3,17 @@
 import numpy as np
 
 from batchwell.datamodules import YouTube8MDataModule
-from batchwell.datamodules.youtube8m.records import Video, serialize_video
+from batchwell.datamodules.youtube8m import records
+from batchwell.datamodules.youtube8m.paddle_videos import Video
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from tests import helpers
 from tests.helpers import ready
 
 GOLDEN = helpers.GOLDEN / "youtube8m"
+
+
+def serialize_video(video):
+    return records.serialize_video(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio})
 
 
 def made_up_videos(count, *, prefix="v", level="frame", seed=0):
@@ -25,10 +30,10 @@ def made_up_videos(count, *, prefix="v", level="frame", seed=0):
 
 def write_shard(path, videos):
     """Writes videos or ready payloads, and returns each record's offset."""
-    records = [frame_record(video if isinstance(video, bytes) else serialize_video(video)) for video in videos]
+    stored = [frame_record(video if isinstance(video, bytes) else serialize_video(video)) for video in videos]
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(b"".join(records))
-    return np.cumsum([0, *map(len, records)]).tolist()
+    path.write_bytes(b"".join(stored))
+    return np.cumsum([0, *map(len, stored)]).tolist()
 
 
 def paddle_entry(video, **changes):

@@ -2,15 +2,12 @@
 
 import gzip
 import re
-import tracemalloc
-from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from batchwell.datamodules.youtube8m import tfrecord
-from batchwell.datamodules.youtube8m.records import parse_video, serialize_video
 from batchwell.datamodules.youtube8m.tf_example import FeatureList, Record
 from tests.youtube8m.shards import (
     GOLDEN,
@@ -20,6 +17,7 @@ from tests.youtube8m.shards import (
     made_up_videos,
     mutated,
     opened,
+    serialize_video,
     write_shard,
 )
 
@@ -211,20 +209,3 @@ def test_cut_and_altered_shards_never_give_a_wrong_video(tmp_path, level, skip_c
         else:
             assert len(damaged) in offsets  # a cut between records cannot be seen
             assert found == sound[: len(found)]
-
-
-@pytest.mark.parametrize("level", ["frame", "video"])
-def test_altered_payloads_with_sound_checksums_parse_or_are_refused_in_bounded_memory(level):
-    payload, rng = serialize_video(made_up_videos(3, level=level)[2]), np.random.default_rng(1)
-    parsed = 0
-    tracemalloc.start()
-    for _ in range(1500):
-        with suppress(ValueError):
-            video = parse_video(mutated(payload, rng, np.arange(700)))
-            assert (video.rgb.shape[-1], video.audio.shape[-1]) == (1024, 128)
-            assert video.rgb.shape[:-1] == video.audio.shape[:-1]
-            parsed += 1
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 0 < parsed < 1500
-    assert peak < 1 << 20

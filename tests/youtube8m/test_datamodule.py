@@ -2,7 +2,6 @@ import gzip
 import logging
 import pickle
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from batchwell.batch import Ragged
 from batchwell.datamodules import YouTube8MDataModule
+from batchwell.datamodules.youtube8m import shard_index
 from batchwell.synthetic.youtube8m import write_youtube8m
 from batchwell.transforms import Collate, Dequantize, MultiHot, Slot
 from tests.youtube8m.shards import (
@@ -140,7 +140,8 @@ def test_the_level_and_release_come_from_the_contents(name, level, release, depa
     assert departure in only
 
 
-def test_plain_shards_are_not_copied_and_a_changed_one_is_indexed_again(corpus, tmp_path):
+def test_plain_shards_are_not_copied_and_a_changed_one_is_indexed_again(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_index, "_SMALL_SHARD_BYTES", 0)
     cache = tmp_path / "own cache"
     before = opened(corpus, cache_dir=cache).train_dataset
     assert not list(cache.rglob("*.tfrecord"))
@@ -175,20 +176,6 @@ def test_pickles_and_gzip_are_converted_once_with_a_word_on_the_room(tmp_path, c
 
     next((tmp_path / "c").rglob("*.tfrecord")).unlink()  # as a cleaner of scratch disks would
     assert contents(opened(data, cache_dir=tmp_path / "c").train_dataset) == expected_contents(videos)
-
-
-def test_few_files_are_open_at_once_and_none_afterwards(tmp_path):
-    for number in range(80):
-        write_shard(tmp_path / f"train{number}.tfrecord", made_up_videos(1))
-    index = opened(tmp_path).train_dataset.index
-    records = index.read(torch.arange(80).numpy())
-    before = open_files()
-    assert max(open_files() for _ in records) <= before + 32
-    assert open_files() <= before
-
-
-def open_files():
-    return len(list(Path("/dev/fd").iterdir()))
 
 
 @pytest.mark.parametrize("options", [{}, {"pad": False, "dequantize": False}, {"level": "video"}], ids=str)

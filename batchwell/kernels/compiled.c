@@ -1,0 +1,247 @@
+// The kernels as a Python module; compiled.pyi documents it. Every argument is checked before the GIL is released.
+#define Py_LIMITED_API 0x030B0000  // one build serves Python 3.11 and later
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+// The buffers that a call has borrowed, to be released together.
+typedef struct {
+    Py_buffer *views;
+    Py_ssize_t count;
+} Borrowed;
+
+static bool require(bool condition, const char *message) {
+    if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
+    return condition;
+}
+
+static bool reserve(Borrowed *borrowed, Py_ssize_t count) {
+    *borrowed = (Borrowed){PyMem_Calloc((size_t)count + 1, sizeof(Py_buffer)), 0};
+    return borrowed->views || PyErr_NoMemory();
+}
+
+// An array of items of this size, or NULL after an error.
+static Py_buffer *borrow(Borrowed *borrowed, PyObject *object, int flags, size_t item_size) {
+    Py_buffer *view = &borrowed->views[borrowed->count];
+    if (PyErr_Occurred() || PyObject_GetBuffer(object, view, flags) < 0) return NULL;
+    borrowed->count++;
+    bool is_whole = (size_t)view->len % item_size == 0 && (!view->len || (uintptr_t)view->buf % item_size == 0);
+    return require(is_whole, "an array is misaligned or of the wrong type") ? view : NULL;
+}
+
+static PyObject *finish(Borrowed *borrowed, PyObject *result) {
+    while (borrowed->count) PyBuffer_Release(&borrowed->views[--borrowed->count]);
+    PyMem_Free(borrowed->views);
+    return PyErr_Occurred() ? NULL : Py_NewRef(result);
+}
+
+static Span span_of(const Py_buffer *view) { return (Span){view->buf, (uint8_t *)view->buf + view->len}; }
+
+// The columns that a tuple of targets describes, or NULL after an error. It borrows three buffers for each.
+static Column *columns_of(PyObject *targets, size_t num_records, Borrowed *borrowed) {
+    Column *columns = PyMem_Calloc((size_t)PyTuple_Size(targets) + 1, sizeof(Column));
+    if (!columns) PyErr_NoMemory();
+    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyTuple_Size(targets); i++) {
+        PyObject *target = PyTuple_GetItem(targets, i), *key, *values, *counts;
+        int form;
+        Py_ssize_t width, max_frames;
+        if (!require(PyTuple_Check(target), "a target is a tuple")) break;
+        if (!PyArg_ParseTuple(target, "OinnOO", &key, &form, &width, &max_frames, &values, &counts)) break;
+        Py_buffer *name = borrow(borrowed, key, PyBUF_SIMPLE, 1), *room = borrow(borrowed, values, PyBUF_WRITABLE, 1);
+        Py_buffer *sizes = borrow(borrowed, counts, PyBUF_WRITABLE, 8);
+        if (!sizes || !require((size_t)sizes->len == 8 * num_records, "each record needs a count")) break;
+        if (!require(form >= TEXT && form <= FLOAT_FRAMES && width >= 0 && max_frames >= 0, "no such column")) break;
+        uint8_t *start = room->buf;
+        columns[i] = (Column){span_of(name), (Form)form, (size_t)width, (size_t)max_frames, start, start + room->len,
+                              sizes->buf, room->len >= STREAMED_BYTES, {NULL, NULL}};
+    }
+    if (!PyErr_Occurred()) return columns;
+    PyMem_Free(columns);
+    return NULL;
+}
+
+static PyObject *parse_records(PyObject *module, PyObject *args) {
+    PyObject *records, *targets;
+    Borrowed borrowed;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &records, &PyTuple_Type, &targets)) return NULL;
+    size_t count = (size_t)PyTuple_Size(records), num_columns = (size_t)PyTuple_Size(targets);
+    if (!reserve(&borrowed, (Py_ssize_t)(count + 3 * num_columns))) return NULL;
+    for (size_t i = 0; i < count; i++) borrow(&borrowed, PyTuple_GetItem(records, (Py_ssize_t)i), PyBUF_SIMPLE, 1);
+    Column *columns = columns_of(targets, count, &borrowed);
+    bool is_sound = columns != NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; is_sound && i < count; i++)
+        is_sound = append_record(span_of(&borrowed.views[i]), columns, num_columns, i);
+    finish_writes();
+    Py_END_ALLOW_THREADS
+    PyMem_Free(columns);
+    return finish(&borrowed, is_sound ? Py_True : Py_False);
+}
+
+#ifndef _WIN32
+static PyObject *read_records(PyObject *module, PyObject *args) {
+    PyObject *starts_object, *descriptors_object, *places_object, *targets;
+    Files files;
+    Py_ssize_t paths_size;
+    Borrowed borrowed;
+    if (!PyArg_ParseTuple(args, "y#OOiOO!", &files.paths, &paths_size, &starts_object, &descriptors_object,
+                          &files.ceiling, &places_object, &PyTuple_Type, &targets) ||
+        !reserve(&borrowed, 3 + 3 * PyTuple_Size(targets)))
+        return NULL;
+    Py_buffer *starts = borrow(&borrowed, starts_object, PyBUF_SIMPLE, 8);
+    Py_buffer *descriptors = borrow(&borrowed, descriptors_object, PyBUF_WRITABLE, 4);
+    Py_buffer *view = borrow(&borrowed, places_object, PyBUF_SIMPLE, 8);
+    if (!view || !require(starts->len == 2 * descriptors->len, "each file needs a path and a descriptor") ||
+        !require(paths_size && !files.paths[paths_size - 1], "a path ends in a zero byte"))
+        return finish(&borrowed, NULL);
+    files.path_starts = starts->buf;
+    files.descriptors = descriptors->buf;
+
+    const Place *places = view->buf;
+    size_t count = (size_t)view->len / sizeof(Place), num_columns = (size_t)PyTuple_Size(targets);
+    bool is_sound = true;
+    for (const Place *place = places; is_sound && place < places + count; place++)
+        is_sound = place->file >= 0 && place->file < starts->len / 8 && files.path_starts[place->file] >= 0 &&
+                   files.path_starts[place->file] < paths_size && place->offset >= 0 && place->offset < INT64_MAX / 2 &&
+                   place->size >= 0 && place->size <= HEADER_BYTES + MAX_PAYLOAD_BYTES + FOOTER_BYTES;
+    Column *columns = require(is_sound, "no such place") ? columns_of(targets, count, &borrowed) : NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_sound = columns && append_stored_records(files, places, count, columns, num_columns);
+    finish_writes();
+    Py_END_ALLOW_THREADS
+    PyMem_Free(columns);
+    return finish(&borrowed, is_sound ? Py_True : Py_False);
+}
+#endif
+
+static PyObject *record_sizes(PyObject *module, PyObject *args) {
+    Py_buffer block;
+    long long available;
+    if (!PyArg_ParseTuple(args, "y*L", &block, &available)) return NULL;
+    PyObject *sizes = PyList_New(0);
+    for (long long offset = 0; sizes && offset + HEADER_BYTES <= block.len;) {
+        size_t size = stored_size((uint8_t *)block.buf + offset);
+        offset += (long long)size;
+        if (!size || offset > available) break;
+        PyObject *number = PyLong_FromSize_t(size);
+        if (!number || PyList_Append(sizes, number) < 0) Py_CLEAR(sizes);
+        Py_XDECREF(number);
+    }
+    PyBuffer_Release(&block);
+    return sizes;
+}
+
+static PyObject *copy_rows(PyObject *module, PyObject *args) {
+    PyObject *objects[7];
+    Py_ssize_t width;
+    int kind;
+    Borrowed borrowed;
+    if (!PyArg_ParseTuple(args, "OOOOOnOiO", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4], &width,
+                          &objects[5], &kind, &objects[6]) ||
+        !require(kind >= COPY && kind <= DEQUANTIZE && width > 0 && width < PY_SSIZE_T_MAX / 16, "no such copy") ||
+        !reserve(&borrowed, 7))
+        return NULL;
+    Py_buffer *source = borrow(&borrowed, objects[0], PyBUF_SIMPLE, kind == STANDARDIZE ? 4 : 1);
+    Py_buffer *start_view = borrow(&borrowed, objects[1], PyBUF_SIMPLE, 8);
+    Py_buffer *length_view = borrow(&borrowed, objects[2], PyBUF_SIMPLE, 8);
+    Py_buffer *target = borrow(&borrowed, objects[3], PyBUF_WRITABLE, kind == COPY ? 1 : 4);
+    Py_buffer *border_view = borrow(&borrowed, objects[4], PyBUF_SIMPLE, 8);
+    Py_buffer *fill = borrow(&borrowed, objects[5], PyBUF_SIMPLE, 1);
+    Py_buffer *numbers = borrow(&borrowed, objects[6], PyBUF_SIMPLE, 4);
+    if (!numbers ||
+        !require(length_view->len == start_view->len && border_view->len == start_view->len + 8, "unequal counts") ||
+        !require(kind == COPY ? fill->len > 0 && fill->len <= 16 : fill->len == 4, "the fill is not one value") ||
+        !require(numbers->len == (kind == STANDARDIZE ? 8 * width : kind == DEQUANTIZE ? 8 : 0), "wrong numbers"))
+        return finish(&borrowed, NULL);
+
+    size_t row_bytes = (size_t)(width * fill->len), count = (size_t)start_view->len / 8;
+    RowCopy copy = {kind, numbers->buf, (size_t)width, kind == DEQUANTIZE ? (size_t)width : row_bytes, row_bytes,
+                    span_of(fill), target->len >= STREAMED_BYTES};
+    const int64_t *starts = start_view->buf, *lengths = length_view->buf, *borders = border_view->buf;
+    int64_t source_rows = (int64_t)((size_t)source->len / copy.source_row_bytes);
+    int64_t target_rows = (int64_t)((size_t)target->len / row_bytes);
+    bool fits = true;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; fits && i < count; i++) {
+        int64_t start = starts[i], length = lengths[i], first = borders[i], stop = borders[i + 1];
+        fits = start >= 0 && length >= 0 && start <= source_rows && length <= source_rows - start && first >= 0 &&
+               first <= stop && stop <= target_rows && length <= stop - first;
+        if (fits && first < stop)
+            copy_sequence(&copy, (uint8_t *)target->buf + (size_t)first * row_bytes,
+                          (uint8_t *)source->buf + (size_t)start * copy.source_row_bytes, (size_t)length,
+                          (size_t)(stop - first));
+    }
+    finish_writes();
+    Py_END_ALLOW_THREADS
+    if (!fits) PyErr_SetString(PyExc_IndexError, "A sequence lies outside its array. Check the offsets.");
+    return finish(&borrowed, Py_None);
+}
+
+static bool is_plain_list(PyObject *object) { return PyList_CheckExact(object) || PyTuple_CheckExact(object); }
+
+static Py_ssize_t list_size(PyObject *list) { return PyList_CheckExact(list) ? PyList_Size(list) : PyTuple_Size(list); }
+
+static PyObject *list_item(PyObject *list, Py_ssize_t i) {
+    return PyList_CheckExact(list) ? PyList_GetItem(list, i) : PyTuple_GetItem(list, i);
+}
+
+// It holds the GIL and takes exact types only, so no Python code can run and change the lists meanwhile.
+static PyObject *join_indices(PyObject *module, PyObject *args) {
+    PyObject *lists;
+    long long limit;
+    if (!PyArg_ParseTuple(args, "OL", &lists, &limit)) return NULL;
+    if (!is_plain_list(lists)) Py_RETURN_NONE;
+    Py_ssize_t count = list_size(lists), total = count + 1;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!is_plain_list(list_item(lists, i)) || total > PY_SSIZE_T_MAX / 32) Py_RETURN_NONE;
+        total += list_size(list_item(lists, i));
+    }
+    PyObject *joined = PyByteArray_FromStringAndSize(NULL, 8 * total);
+    if (!joined) return NULL;
+    int64_t *offsets = (int64_t *)PyByteArray_AsString(joined), *values = offsets + count + 1;
+    offsets[0] = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *list = list_item(lists, i);
+        Py_ssize_t size = list_size(list);
+        for (Py_ssize_t j = 0; j < size; j++) {
+            PyObject *item = list_item(list, j);
+            int overflow;
+            long long value = PyLong_CheckExact(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : -1;
+            if (value < 0 || value >= limit) {
+                Py_DECREF(joined);
+                Py_RETURN_NONE;
+            }
+            *values++ = value;
+        }
+        offsets[i + 1] = offsets[i] + size;
+    }
+    return joined;
+}
+
+static PyObject *instructions(PyObject *module, PyObject *unused) { return PyUnicode_FromString(cpu.name); }
+
+static PyObject *use_portable_code(PyObject *module, PyObject *portable) {
+    choose_instructions(portable == Py_True);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"parse_records", parse_records, METH_VARARGS, NULL},
+#ifndef _WIN32
+    {"read_records", read_records, METH_VARARGS, NULL},
+#endif
+    {"record_sizes", record_sizes, METH_VARARGS, NULL},
+    {"copy_rows", copy_rows, METH_VARARGS, NULL},
+    {"join_indices", join_indices, METH_VARARGS, NULL},
+    {"instructions", instructions, METH_NOARGS, NULL},
+    {"use_portable_code", use_portable_code, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "batchwell.kernels.compiled", .m_methods = functions};
+
+PyMODINIT_FUNC PyInit_compiled(void) {
+    choose_instructions(false);
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,189 @@
+"""Stored records to columns: the values of each feature end to end, and each record's count of them.
+
+The compiled kernel reads what it recognises. All else goes to protobuf, which is its oracle and words the errors.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batchwell import kernels
+from batchwell.buffers import recycled_empty
+from batchwell.datamodules.youtube8m.tf_example import decode_float_frames, decode_floats, decode_frames, parse_record
+from batchwell.datamodules.youtube8m.tfrecord import verified_payload
+from batchwell.offsets import Array
+
+NOT_A_RECORD = "the record is no Example or SequenceExample"
+
+_USUAL_MOST_VALUES = 256  # of an id or a list of labels; a batch that has more on average is left to protobuf
+
+
+class Form(IntEnum):
+    """How a feature is stored. The first three are in a record's context, the others in its feature lists."""
+
+    TEXT = 0
+    INTEGERS = 1
+    FLOATS = 2
+    BYTE_FRAMES = 3
+    FLOAT_FRAMES = 4
+
+
+class Feature(NamedTuple):
+    """A feature to read. Numbers with no `width` may be any in number, or absent."""
+
+    key: str
+    form: Form
+    width: int = 0
+
+    @property
+    def has_frames(self) -> bool:
+        return self.form >= Form.BYTE_FRAMES
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (torch.uint8, torch.int64, torch.float32, torch.uint8, torch.float32)[self.form]
+
+
+class Column(NamedTuple):
+    """A feature of many records. `counts` are of bytes, numbers or frames as stored, before any limit on frames."""
+
+    values: Tensor
+    counts: Array
+
+
+class Records(NamedTuple):
+    """Stored records, not yet read.
+
+    Attributes:
+        sizes: The bytes that each should have.
+        fetch: Reads them.
+        read_into: Has the kernel read them from their files into its targets, where it can.
+    """
+
+    sizes: Array
+    fetch: Callable[[], Iterable[bytes | memoryview]]
+    read_into: Callable[[Any], bool] | None = None
+
+    @classmethod
+    def of(cls, stored: Sequence[bytes | memoryview]) -> "Records":
+        """Records that are in memory."""
+        return cls(np.array([*map(len, stored)], np.int64), lambda: stored)
+
+
+class BadRecord(ValueError):
+    """What is wrong with the record at a `position` of a batch. The caller adds the file and the offset."""
+
+    def __init__(self, position: int, fault: str) -> None:
+        super().__init__(fault)
+        self.position = int(position)
+
+
+Explain = Callable[[Collection[str], Collection[str]], str]
+"""Words the fault of a record that lacks a feature, from the keys of its context and of its feature lists."""
+
+
+def read_columns(records: Records, features: Sequence[Feature], max_frames: int, explain: Explain) -> list[Column]:
+    """Verifies the records and reads their features, cut to `max_frames`."""
+    if not records.read_into:  # a remote record is fetched once, whoever parses it
+        stored = tuple(records.fetch())
+        records = records._replace(fetch=lambda: stored)
+    columns = read_with_kernel(records, features, max_frames) if kernels.enabled else None
+    return columns or read_with_protobuf(records, features, max_frames, explain)
+
+
+def read_with_kernel(records: Records, features: Sequence[Feature], max_frames: int) -> list[Column] | None:
+    """The columns, or None if the kernel declines any record."""
+    columns = _empty_columns(records.sizes, features, max_frames)
+    targets = tuple(
+        (feature.key.encode(), int(feature.form), feature.width, max_frames, column.values.numpy(), column.counts)
+        for feature, column in zip(features, columns, strict=True)
+    )
+    if records.read_into:
+        is_sound = records.read_into(targets)
+    else:
+        stored = tuple(records.fetch())
+        is_sound = sum(map(len, stored)) == records.sizes.sum() and kernels.compiled.parse_records(stored, targets)
+    if not is_sound:
+        return None
+    return [
+        Column(values[: int((np.minimum(counts, max_frames) if feature.has_frames else counts).sum())], counts)
+        for feature, (values, counts) in zip(features, columns, strict=True)
+    ]
+
+
+def read_with_protobuf(
+    records: Records, features: Sequence[Feature], max_frames: int, explain: Explain
+) -> list[Column]:
+    """The twin of the kernel."""
+    parts: list[list[NDArray[Any]]] = [[] for _ in features]
+    for position, (record, size) in enumerate(zip(records.fetch(), records.sizes.tolist(), strict=True)):
+        try:
+            context, lists = parse_record(verified_payload(record, size))
+            if not all(_is_there(feature, context, lists) for feature in features):
+                raise ValueError(explain(context, lists))
+            for feature, part in zip(features, parts, strict=True):
+                part.append(_decode(feature, context, lists))
+        except (DecodeError, UnicodeDecodeError):
+            raise BadRecord(position, NOT_A_RECORD) from None
+        except ValueError as fault:
+            raise BadRecord(position, str(fault)) from None
+    columns = []
+    for feature, part in zip(features, parts, strict=True):
+        kept = [frames[:max_frames] for frames in part] if feature.has_frames else part
+        values = recycled_empty((sum(map(len, kept)), *kept[0].shape[1:]), feature.dtype)
+        np.concatenate(kept, out=values.numpy())
+        columns.append(Column(values, np.array([*map(len, part)], np.int64)))
+    return columns
+
+
+def _empty_columns(sizes: Array, features: Sequence[Feature], max_frames: int) -> list[Column]:
+    # A record's size bounds its frames, so they can go to their place before the batch's lengths are known.
+    frame_bytes = sum(feature.width * feature.dtype.itemsize for feature in features if feature.has_frames)
+    num_frames = int(np.minimum(sizes // frame_bytes, max_frames).sum()) if frame_bytes else 0
+    return [
+        Column(
+            recycled_empty(
+                (num_frames, each.width) if each.has_frames else (len(sizes) * (each.width or _USUAL_MOST_VALUES),),
+                each.dtype,
+            ),
+            np.empty(len(sizes), np.int64),
+        )
+        for each in features
+    ]
+
+
+def _is_there(feature: Feature, context: Any, lists: Mapping[str, bytes]) -> bool:
+    is_optional = feature.form != Form.TEXT and not feature.width
+    return is_optional or feature.key in (lists if feature.has_frames else context)
+
+
+def _decode(feature: Feature, context: Any, lists: Mapping[str, bytes]) -> NDArray[Any]:
+    key, form, width = feature
+    if form == Form.BYTE_FRAMES:
+        return decode_frames(lists[key], width, key)
+    if form == Form.FLOAT_FRAMES:
+        return _finite(decode_float_frames(lists[key], width, key), key)
+    stored = context[key]
+    if form == Form.TEXT:
+        if len(texts := stored.bytes_list.value) != 1:
+            raise ValueError(f"{key!r} has {len(texts)} bytes values; expected one")
+        return np.frombuffer(texts[0], np.uint8)
+    if form == Form.FLOATS:
+        if not stored.float_list and (stored.int64_list.value or stored.bytes_list.value):
+            raise ValueError(f"{key!r} holds integers or bytes; expected floats")
+        return _finite(decode_floats(stored.float_list, width, key), key)
+    if not stored.int64_list.value and (stored.float_list or stored.bytes_list.value):
+        raise ValueError(f"{key!r} holds floats or bytes; expected int64 numbers")
+    return np.array(stored.int64_list.value[:], np.int64)
+
+
+def _finite(values: NDArray[np.float32], key: str) -> NDArray[np.float32]:
+    if not np.isfinite(values).all():
+        raise ValueError(f"{key!r} holds {values[~np.isfinite(values)][0]}; expected finite numbers")
+    return values
