@@ -1,5 +1,7 @@
 """The package as users install it, offline: its dependencies come from the test environment."""
 
+import re
+from batchwell import kernels
 import json
 import os
 import shutil
@@ -26,17 +28,18 @@ def source(tmp_path):
     """A copy of the tree, since building writes into it."""
     copy = tmp_path / "source"
     for folder in ("batchwell", *FOLDERS):
-        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.pyd"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy
 
 
-def assert_the_main_job_runs(site, work):
+def assert_the_main_job_runs(site, work, is_compiled=kernels.is_built):
     (work / "models").mkdir(parents=True)
     (work / "models" / "__init__.py").write_text(
         "import batchwell.models\n"
         f"assert batchwell.models.__file__.startswith({str(site)!r})\n"
+        f"assert batchwell.kernels.is_built is {is_compiled}\n"
         "class Mine(batchwell.models.VAE): pass\n"
     )
     options = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(site)}}
@@ -61,9 +64,16 @@ def test_the_wheel_holds_the_whole_tree_and_runs_beside_a_users_models(source, t
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)  # by way of the sdist
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+        assert {name for name in archive.namelist() if not re.search(r"\.dist-info/|\.(so|pyd)$", name)} == expected
     run(*PIP, "--target", tmp_path / "site", wheel)
     assert_the_main_job_runs(tmp_path / "site", tmp_path / "work")
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(sys.platform == "win32", reason="CC does not choose the compiler there")
+def test_an_install_without_a_compiler_runs(source, tmp_path):
+    run(*PIP, "--target", tmp_path / "site", source, env={**os.environ, "CC": "no-such-compiler"})
+    assert_the_main_job_runs(tmp_path / "site", tmp_path / "work", is_compiled=False)
 
 
 @pytest.mark.matrix
