@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 _SMALLEST_BYTES = 1 << 20  # malloc recycles smaller blocks by itself
-_IDLE_PER_SIZE = 4
+_IDLE_BLOCKS, _IDLE_BYTES = 4, 256 << 20  # of each size, whichever is more: threads read many small batches ahead
 
 # Keyed by capacity. A deque's append and pop are atomic, so threads and finalizers need no lock.
 _idle: dict[int, deque[NDArray[np.uint8]]] = {}
@@ -41,13 +41,12 @@ def recycled_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if size < _SMALLEST_BYTES:
         return torch.empty(tuple(shape), dtype=dtype)
     capacity = 1 << (size - 1).bit_length()  # pages beyond `size` cost nothing until they are touched
-    idle = _idle.setdefault(capacity, deque(maxlen=_IDLE_PER_SIZE))
-    block = None
-    with suppress(IndexError):
+    idle = _idle.setdefault(capacity, deque(maxlen=max(_IDLE_BLOCKS, _IDLE_BYTES // capacity)))
+    try:
         block = idle.pop()
-    if block is None:
+    except IndexError:
         block = np.empty(capacity + 64, np.uint8)
-    start = -block.ctypes.data % 64  # vector stores are quickest from the start of a cache line
-    lease = block[start : start + size]
+        block = block[-block.ctypes.data % 64 :]  # vector stores are quickest from the start of a cache line
+    lease = block[:size]
     weakref.finalize(lease, idle.append, block)
     return torch.from_numpy(lease).view(dtype).view(*shape)

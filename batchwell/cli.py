@@ -24,10 +24,12 @@ COMMANDS = {
     "prepare": ("prepare", "Download, index and cache the data ahead of a job."),
     "inspect": ("inspect", "Describe the data, time its loader and draw a batch."),
     "compare": ("compare", "Tabulate the scores of runs, beside the published ones."),
+    "ensemble": ("ensemble", "Score the average of several video runs' predictions."),
     "tune": ("tune", "Give a speech run a beam search, with weights chosen on validation."),
     "transcribe": ("transcribe", "Transcribe recordings with a speech run."),
     "align": ("transcribe", "Find the times of known transcripts with a speech run."),
-    "synthesize": ("synthesize", "Write a small synthetic TIMIT or YouTube-8M corpus."),
+    "download": ("corpora", "Download YouTube-8M's shards, or a share of them."),
+    "synthesize": ("corpora", "Write a small synthetic TIMIT or YouTube-8M corpus."),
 }
 
 _NEEDLESS_WARNINGS = (

@@ -41,6 +41,7 @@ def _iwae(val_size: int | None, *scores: float) -> Benchmark:
 
 
 _PADDLE = "PaddlePaddle's video model pages"
+_AUDIOSET = "The README of qiuqiangkong/audioset_classification"
 
 BENCHMARKS = {
     "MNIST": _iwae(400, 86.76, 85.54, 84.78, 82.90),
@@ -74,10 +75,20 @@ BENCHMARKS = {
         {"val": {"top_k": 20}, "test": {"top_k": 20}},
         [
             Figure("AttentionCluster", 0.84, _PADDLE),
-            Figure("Attention LSTM", 0.8594, _PADDLE),
+            Figure("Attention LSTM, the older recipe", 0.8594, _PADDLE),
+            Figure("Attention LSTM, PaddleVideo's recipe", 0.8630, _PADDLE),
             Figure("NeXtVLAD", 0.8709, _PADDLE),
         ],
         {"release": 2018},
+    ),
+    "AudioSet": Benchmark(
+        "map",
+        {"val": {}, "test": {}},
+        [
+            Figure("Google's baseline, on all 2 million clips", 0.314, _AUDIOSET),
+            Figure("Attention for each class, on all 2 million clips", 0.337, _AUDIOSET),
+            Figure("Attention at several levels, on all 2 million clips", 0.357, _AUDIOSET),
+        ],
     ),
 }
 

@@ -97,9 +97,13 @@ def gather_examples(
 
 
 def zeros(shape: Sequence[int], dtype: type[np.generic]) -> Tensor:
-    """Like `torch.zeros`, but faster where it is large: it is the padding of an empty sequence."""
-    empty = np.zeros(1, np.int64)
-    return gather_sequences(np.empty((0, *shape[1:]), dtype), empty, empty, size=shape[0])[0]
+    """Like `torch.zeros`, but faster where it is large."""
+    tensor = recycled_empty(shape, _torch_dtype(np.dtype(dtype)))
+    if kernels.enabled:
+        kernels.compiled.clear(tensor.numpy())
+    else:
+        tensor.numpy().fill(0)
+    return tensor
 
 
 def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:

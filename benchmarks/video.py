@@ -153,10 +153,9 @@ def video_level(folder: Path) -> Iterator[str]:
     """The tables for mean features in 64 shards of the real size."""
     videos, title = VIDEO_LEVEL_VIDEOS, "Video level, 64 shards"
     _write_means(folder, videos, 1024)
-    peers = [_PLAIN, *_tf_data("batch")]
-    yield _compare(title, peers, videos, folder, "means")
+    yield _compare(title, _tf_data("batch"), videos, folder, "means")
     package = _in_and_out_of_process("tfrecord (no checksums)", "tfrecord_package")
-    yield _compare(title, [*peers, *package], videos, folder, "means", 1024)
+    yield _compare(title, [_PLAIN, *_tf_data("batch"), *package], videos, folder, "means", 1024)
     peers = [_ours("`shuffle_window=4`", shuffle_window=4), *_tf_data("batch")]
     yield _compare(title, peers, videos, folder, "means", 1024, cold=True)
 

@@ -23,11 +23,17 @@ from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray, gathe
 from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit import TIMITDataModule
-from batchwell.datamodules.youtube8m import YouTube8MDataModule
+from batchwell.datamodules.youtube8m import (
+    AudioSetDataModule,
+    YouTube8MDataModule,
+    YouTube8MSegmentsDataModule,
+    write_shards,
+)
 
 __all__ = [
     "AN4DataModule",
     "ArrayWriter",
+    "AudioSetDataModule",
     "BaseDataModule",
     "BatchDataset",
     "Batching",
@@ -51,10 +57,12 @@ __all__ = [
     "Steps",
     "TIMITDataModule",
     "YouTube8MDataModule",
+    "YouTube8MSegmentsDataModule",
     "data_folder",
     "digest",
     "gather_ragged",
     "load_dataset_from_name",
+    "write_shards",
 ]
 
 # A stored config may name a class by the module that defined it in version 0.1.

@@ -35,10 +35,10 @@ def saved_form(encoder: nn.Module) -> dict[str, Any]:
     return {"class": f"{type(encoder).__module__}.{type(encoder).__qualname__}"}
 
 
-def output_size(encoder: nn.Module, frame_shape: Sequence[int]) -> int:
+def output_size(encoder: nn.Module, frame_shape: Sequence[int], steps: int | None = None) -> int:
     """The width of an encoder's outputs, from a trial that also sizes its lazy layers. A waveform's shape is []."""
     like = next((each for each in encoder.parameters() if each.is_floating_point()), torch.zeros(()))
-    steps = _TRIAL_FRAMES if frame_shape else _TRIAL_SAMPLES
+    steps = steps or (_TRIAL_FRAMES if frame_shape else _TRIAL_SAMPLES)
     inputs = torch.linspace(-1, 1, 2 * steps, dtype=like.dtype, device=like.device).view(
         2, steps, *[1] * len(frame_shape)
     )

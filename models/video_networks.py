@@ -1,6 +1,7 @@
-"""The published YouTube-8M networks. Each maps a batch's rgb and audio features to one logit per class."""
+"""The video networks. Each maps a batch's features to one logit per class, with a last part named `classifier`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,24 +10,32 @@ from torch.nn import functional
 
 from batchwell.batch import Batch, Ragged
 from batchwell.frames import Frames, padded_size
+from batchwell.models import own_encoder
 from batchwell.models.layers.pooling import sequence_pool
-from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
+from batchwell.models.layers.video_pooling import (
+    AttentionCluster,
+    AttentionLSTM,
+    ClassAttention,
+    MaskedBatchNorm,
+    NeXtVLAD,
+)
 
-MODALITIES = ("rgb", "audio")
+Widths = Mapping[str, int]
+"""The width of each feature that a network takes."""
 
 
 class FrameNetwork(nn.Module):
-    """Pools each modality's frames on its own, joins the two vectors, and classifies them."""
+    """Pools each feature's frames on its own, joins the vectors, and classifies them."""
 
-    def __init__(self, rgb_pool: nn.Module, audio_pool: nn.Module, hidden: nn.Module, classifier: nn.Linear) -> None:
+    def __init__(self, pools: Mapping[str, nn.Module], hidden: nn.Module, classifier: nn.Linear) -> None:
         super().__init__()
-        self.pools = nn.ModuleList([rgb_pool, audio_pool])
+        self.features, self.pools = list(pools), nn.ModuleList(pools.values())
         self.hidden = hidden
         self.classifier = classifier
 
     def forward(self, batch: Batch) -> Tensor:
         pooled = []
-        for pool, name in zip(self.pools, MODALITIES, strict=True):
+        for pool, name in zip(self.pools, self.features, strict=True):
             frames = Frames(batch, name)
             if isinstance(pool, AttentionLSTM):
                 pooled.append(pool(frames.ragged(), padded_size(batch, name)))
@@ -39,13 +48,61 @@ class FrameNetwork(nn.Module):
 class MeanNetwork(nn.Module):
     """Classifies a video's mean features, joined and scaled to unit length, as Google's baselines do."""
 
-    def __init__(self, classifier: nn.Module) -> None:
+    def __init__(self, features: Sequence[str], classifier: nn.Module) -> None:
         super().__init__()
+        self.features = features
         self.classifier = classifier
 
     def forward(self, batch: Batch) -> Tensor:
-        means = torch.cat([_mean(batch, name) for name in MODALITIES], dim=1)
+        means = torch.cat([_mean(batch, name) for name in self.features], dim=1)
         logits: Tensor = self.classifier(functional.normalize(means))
+        return logits
+
+
+class AttentionNetwork(nn.Module):
+    """Dense layers on each frame, which also see the mean frame, and then attention for each class."""
+
+    def __init__(
+        self, widths: Widths, num_classes: int, *, dropout: float, hidden_sizes: Sequence[int] = (512, 512)
+    ) -> None:
+        super().__init__()
+        self.features, sizes = list(widths), [sum(widths.values()), *hidden_sizes]
+        self.layers = nn.ModuleList(ContextLayer(*pair, dropout) for pair in pairwise(sizes))
+        self.classifier = ClassAttention(sizes[-1], num_classes)
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, mask = joined_frames(batch, self.features)
+        for layer in self.layers:
+            frames = layer(frames, mask)
+        logits: Tensor = self.classifier(frames, mask)
+        return logits
+
+
+class ContextLayer(nn.Module):
+    """A dense layer on each frame and on the mean frame, with layer normalisation, GELU and dropout."""
+
+    def __init__(self, width: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.frame, self.context = nn.Linear(width, size), nn.Linear(width, size, bias=False)
+        self.activation = nn.Sequential(nn.LayerNorm(size), nn.GELU(), nn.Dropout(dropout))
+
+    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
+        outputs: Tensor = self.activation(self.frame(frames) + self.context(_masked_mean(frames, mask))[:, None])
+        return outputs
+
+
+class OwnEncoderNetwork(nn.Module):
+    """A user's encoder on the joined features, the mean of its outputs, and a linear layer."""
+
+    def __init__(self, encoder: nn.Module, widths: Widths, num_classes: int, trial_steps: int) -> None:
+        super().__init__()
+        self.features, self.encoder = list(widths), encoder
+        self.classifier = nn.Linear(own_encoder.output_size(encoder, [sum(widths.values())], trial_steps), num_classes)
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, mask = joined_frames(batch, self.features)
+        outputs = own_encoder.encode(self.encoder, {"x": frames, "x_mask": mask}, "x")
+        logits: Tensor = self.classifier(sequence_pool(outputs, "average"))
         return logits
 
 
@@ -89,16 +146,16 @@ class GatedProjection(nn.Module):
 
 
 def attention_lstm_network(
-    widths: Sequence[int], num_classes: int, *, hidden_sizes: Sequence[int] = (8192, 4096), **pooling: Any
+    widths: Widths, num_classes: int, *, hidden_sizes: Sequence[int] = (8192, 4096), **pooling: Any
 ) -> nn.Module:
     """PaddleVideo's AttentionLSTM. `pooling` goes to `AttentionLSTM`."""
-    rgb, audio = (AttentionLSTM(width, **pooling) for width in widths)
-    hidden = _two_layers(rgb.output_size + audio.output_size, hidden_sizes, nn.ReLU())
-    return FrameNetwork(rgb, audio, hidden, nn.Linear(hidden_sizes[1], num_classes))
+    pools = {name: AttentionLSTM(width, **pooling) for name, width in widths.items()}
+    hidden = _two_layers(_pooled_size(pools), hidden_sizes, nn.ReLU())
+    return FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes))
 
 
 def attention_cluster_network(
-    widths: Sequence[int],
+    widths: Widths,
     num_classes: int,
     *,
     dropout: float,
@@ -106,15 +163,13 @@ def attention_cluster_network(
     **pooling: Any,
 ) -> nn.Module:
     """Paddle's AttentionCluster. `pooling` goes to `AttentionCluster`."""
-    rgb, audio = (AttentionCluster(width, **pooling) for width in widths)
-    hidden = nn.Sequential(
-        nn.Dropout(dropout), _two_layers(rgb.output_size + audio.output_size, hidden_sizes, nn.Tanh())
-    )
-    return _he_normal(FrameNetwork(rgb, audio, hidden, nn.Linear(hidden_sizes[1], num_classes)))
+    pools = {name: AttentionCluster(width, **pooling) for name, width in widths.items()}
+    hidden = nn.Sequential(nn.Dropout(dropout), _two_layers(_pooled_size(pools), hidden_sizes, nn.Tanh()))
+    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes)))
 
 
 def nextvlad_network(
-    widths: Sequence[int],
+    widths: Widths,
     num_classes: int,
     *,
     dropout: float,
@@ -122,17 +177,29 @@ def nextvlad_network(
     **pooling: Any,
 ) -> nn.Module:
     """Paddle's NeXtVLAD. `pooling` goes to `NeXtVLAD`."""
-    rgb, audio = (NeXtVLAD(width, **pooling) for width in widths)
-    hidden = nn.Sequential(nn.Dropout(dropout), GatedProjection(rgb.output_size + audio.output_size, *hidden_sizes))
-    return _he_normal(FrameNetwork(rgb, audio, hidden, nn.Linear(hidden_sizes[0], num_classes)))
+    pools = {name: NeXtVLAD(width, **pooling) for name, width in widths.items()}
+    hidden = nn.Sequential(nn.Dropout(dropout), GatedProjection(_pooled_size(pools), *hidden_sizes))
+    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[0], num_classes)))
 
 
-def mean_network(widths: Sequence[int], num_classes: int, *, num_experts: int | None = None) -> nn.Module:
+def mean_network(widths: Widths, num_classes: int, *, num_experts: int | None = None) -> nn.Module:
     """Google's logistic baseline or, given `num_experts`, its mixture of experts."""
-    width = sum(widths)
+    width = sum(widths.values())
     return MeanNetwork(
-        MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes)
+        list(widths),
+        MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes),
     )
+
+
+def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """The features side by side, `[B, T, width]`, and their mask. A video-level vector counts as one frame."""
+    vectors = {name: batch[name][:, None] for name in features if getattr(batch[name], "ndim", 0) == 2}
+    fields = [Frames(batch | vectors, name) for name in features]
+    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].mask()
+
+
+def _masked_mean(frames: Tensor, mask: Tensor) -> Tensor:
+    return ((mask / mask.sum(1, keepdim=True)).to(frames.dtype)[:, None] @ frames).squeeze(1)
 
 
 def _mean(batch: Batch, name: str) -> Any:
@@ -141,8 +208,11 @@ def _mean(batch: Batch, name: str) -> Any:
         return sequence_pool(field, "average")
     if field.ndim == 2:  # video-level
         return field
-    mask = Frames(batch, name).mask()
-    return ((mask / mask.sum(1, keepdim=True)).to(field.dtype)[:, None] @ field).squeeze(1)
+    return _masked_mean(field, Frames(batch, name).mask())
+
+
+def _pooled_size(pools: Mapping[str, Any]) -> int:
+    return sum(pool.output_size for pool in pools.values())
 
 
 def _two_layers(width: int, sizes: Sequence[int], first_activation: nn.Module) -> nn.Module:

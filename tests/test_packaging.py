@@ -1,9 +1,8 @@
 """The package as users install it, offline: its dependencies come from the test environment."""
 
-import re
-from batchwell import kernels
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from batchwell import kernels
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("datamodules", "transforms", "models")
@@ -28,7 +29,9 @@ def source(tmp_path):
     """A copy of the tree, since building writes into it."""
     copy = tmp_path / "source"
     for folder in ("batchwell", *FOLDERS):
-        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.pyd"))
+        shutil.copytree(
+            ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy

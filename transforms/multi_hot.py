@@ -34,11 +34,12 @@ class MultiHot(BatchTransform):
         return batch | {self.field: (self._on_cpu if classes.is_cpu else self._on_device)(classes, offsets)}
 
     def _on_cpu(self, classes: Tensor, offsets: Tensor) -> Tensor:
-        columns, counts = classes.numpy(), np.diff(offsets.numpy())
-        if len(wrong := columns[(columns < 0) | (columns >= self.num_classes)]):
+        columns, borders = classes.numpy(), offsets.numpy()
+        if columns.view(np.uint64).max(initial=0) >= self.num_classes:
+            wrong = columns[(columns < 0) | (columns >= self.num_classes)]
             raise ValueError(f"{self.field!r} holds class {wrong[0]}; expected 0 to {self.num_classes - 1}.")
-        hot = zeros((len(counts), self.num_classes), np.float32)
-        hot.numpy()[np.arange(len(counts)).repeat(counts), columns] = 1
+        hot = zeros((len(borders) - 1, self.num_classes), np.float32)
+        hot.numpy()[np.arange(len(borders) - 1).repeat(borders[1:] - borders[:-1]), columns] = 1
         return hot
 
     def _on_device(self, classes: Tensor, offsets: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Exact resume, and the writers of a run's files."""
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
+from batchwell.callbacks.class_scores import ClassScoreWriter
 from batchwell.callbacks.curves import CurveWriter
 from batchwell.callbacks.divergence import StopOnNaN
 from batchwell.callbacks.errors import ErrorWriter
@@ -12,6 +13,7 @@ from batchwell.callbacks.results import ResultsWriter
 
 __all__ = [
     "BestCheckpoint",
+    "ClassScoreWriter",
     "CurveWriter",
     "ErrorWriter",
     "ExactResume",

@@ -79,19 +79,21 @@ class PredictionWriter(Callback):
         with self._spool as spool:
             spool.seek(0)
             texts = _merged((pickle.load(spool) for _ in range(self._num_batches)), trainer.world_size)
-            if not trainer.is_global_zero:
-                deque(texts, maxlen=0)  # every rank takes part in each round
-                return
-            is_trial = is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)
-            lines = chain([f"{self.header}\n"] if self.header else [], texts)
-            path = write_output(self._path(trainer), lines, "predictions", is_trial=is_trial)
-        if is_trial:
-            log.warning("limit_predict_batches leaves examples out of %s.", path)
-        trainer.print(f"\nPredictions are in {path}")
+            self._write(trainer, chain([f"{self.header}\n"] if self.header else [], texts))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._spool is not None:
             self._spool.close()
+
+    def _write(self, trainer: Trainer, texts: Iterator[str]) -> None:
+        if not trainer.is_global_zero:
+            deque(texts, maxlen=0)  # every rank takes part in gathering them
+            return
+        is_trial = is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)
+        path = write_output(self._path(trainer), texts, "predictions", is_trial=is_trial)
+        if is_trial:
+            log.warning("limit_predict_batches leaves examples out of %s.", path)
+        trainer.print(f"\nPredictions are in {path}")
 
     def _path(self, trainer: Trainer) -> Path:
         return Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, self.file_name)

@@ -20,6 +20,7 @@ from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures
 
 _PACKAGES = ("batchwell", "lightning", "numpy", "torch", "torchmetrics")
+_TRAINING_OPTIONS = ("train_subset", "train_transforms", "sampling", "shuffle_window")
 _SCORING_HOOKS = {
     *("protocol", "on_before_batch_transfer", "on_after_batch_transfer", "transfer_batch_to_device"),
     *(
@@ -112,7 +113,7 @@ def _foreign_hooks(trainer: Any, split: Split) -> list[str]:
 
 def _as_trained(protocol: dict[str, Any], stage: Mapping[str, Any], model: object, split: Split) -> dict[str, Any]:
     """Replaces what the present options say about training by what the record says."""
-    of_data = {"train_subset", "train_transforms", *(["val_size"] if split == "test" else [])}
+    of_data = {*_TRAINING_OPTIONS, *(["val_size", "val_share"] if split == "test" else [])}
     trained = {name: value for name, value in stage.get("data", {}).items() if name in of_data}
     for name, value in stage.get("model_options", {}).items():
         if name in protocol and isinstance(model, ReferenceModel) and name not in model.scoring_options:

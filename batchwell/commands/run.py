@@ -16,6 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
+from batchwell.callbacks.class_scores import ClassScoreWriter
 from batchwell.callbacks.curves import CurveWriter
 from batchwell.callbacks.divergence import StopOnNaN
 from batchwell.callbacks.errors import ErrorWriter
@@ -117,7 +118,7 @@ class RunCLI(BatchwellCLI):
             self._opening = _AfterFirstStep(lambda: self.folder.open(text, self.checkpoint, self._stale))
             rest.append(self._opening)
         writers = [ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter(), ErrorWriter()]
-        return first, [*rest, *writers]
+        return first, [*rest, *writers, ClassScoreWriter()]
 
     def _loggers(self) -> list[Logger]:
         loggers: list[Logger] = []

@@ -31,6 +31,7 @@ _OUTPUTS = (
             "predictions{}.jsonl",
             "submission{}.csv",
             "errors{}.txt",
+            "classes{}.csv",
             "decoder{}.yaml",
             "decoder/lm{}.arpa",
             "decoder/lexicon{}.txt",

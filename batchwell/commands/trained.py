@@ -1,4 +1,4 @@
-"""A run's trained speech model, for the commands that use one without a Trainer."""
+"""A run's trained model, for the commands that use one without a Trainer."""
 
 import argparse
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) ->
 
 
 class TrainedRun:
-    """Loads a model with its run's config or, from a checkpoint outside any run, without one.
+    """Loads a speech model with its run's config or, from a checkpoint outside any run, without one.
 
     Attributes:
         folder: The run, if there is one.
@@ -58,7 +58,7 @@ class TrainedRun:
         self.folder, self.datamodule, model = None, None, None
         if folder.is_run():
             configs = [given] if given.is_file() and not is_checkpoint else []
-            cli = _ModelCLI(command, folder.evaluation_configs(configs, tuned=tuned), flags)
+            cli = ModelCLI(command, folder.evaluation_configs(configs, tuned=tuned), flags)
             self.folder, self.datamodule, model = folder, cli.datamodule, cli.model
             if not isinstance(model, AcousticModel):
                 raise TypeError(f"{command} needs a speech model, but {folder.path} holds a {type(model).__name__}.")
@@ -70,13 +70,20 @@ class TrainedRun:
         self.model = load_model(checkpoint, model).eval()
         if decoder := self.model.decoder:  # so that a fault in its files is met once, and before any audio is read
             decoder(np.zeros((1, len(self.model.phones) + 1), np.float32), self.model.alphabet)
-        try:
-            self.model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        except (AssertionError, RuntimeError) as error:
-            raise ValueError(f"Cannot use the device {options.device!r}: {error}") from None
+        move_model(self.model, options.device)
 
 
-class _ModelCLI(BatchwellCLI):
+def move_model(model: LightningModule, device: str | None) -> None:
+    """Moves a model to the device of the flag `--device`."""
+    try:
+        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"Cannot use the device {device!r}: {error}") from None
+
+
+class ModelCLI(BatchwellCLI):
+    """For commands that need the model and the datamodule, but no Trainer."""
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)

@@ -1,4 +1,4 @@
-# YouTube-8M frames, attention LSTM (108.7M parameters); PaddleVideo's recipe, which ran on 8 GPUs.
+# YouTube-8M frames, attention LSTM (108.7M parameters); PaddleVideo's recipe for 8 GPUs, whose GAP is 0.8630.
 checkpoint_every_n_steps: 2000  # a checkpoint takes over 1 GB
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule

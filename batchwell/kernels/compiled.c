@@ -178,6 +178,17 @@ static PyObject *copy_rows(PyObject *module, PyObject *args) {
     return finish(&borrowed, Py_None);
 }
 
+static PyObject *clear(PyObject *module, PyObject *args) {
+    Py_buffer target;
+    if (!PyArg_ParseTuple(args, "w*", &target)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (target.len) fill_memory(target.buf, (size_t)target.len, (Span){NULL, NULL}, target.len >= STREAMED_BYTES);
+    finish_writes();
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&target);
+    Py_RETURN_NONE;
+}
+
 static bool is_plain_list(PyObject *object) { return PyList_CheckExact(object) || PyTuple_CheckExact(object); }
 
 static Py_ssize_t list_size(PyObject *list) { return PyList_CheckExact(list) ? PyList_Size(list) : PyTuple_Size(list); }
@@ -233,6 +244,7 @@ static PyMethodDef functions[] = {
 #endif
     {"record_sizes", record_sizes, METH_VARARGS, NULL},
     {"copy_rows", copy_rows, METH_VARARGS, NULL},
+    {"clear", clear, METH_VARARGS, NULL},
     {"join_indices", join_indices, METH_VARARGS, NULL},
     {"instructions", instructions, METH_NOARGS, NULL},
     {"use_portable_code", use_portable_code, METH_O, NULL},

@@ -42,6 +42,9 @@ def copy_rows(
 ) -> None:
     """Copies `lengths[i]` rows from `starts[i]` to `borders[i]`, and fills up to `borders[i + 1]`."""
 
+def clear(target: NDArray[Any], /) -> None:
+    """Fills an array with zeros."""
+
 def join_indices(lists: Any, limit: int, /) -> bytearray | None:
     """The offsets and then the values of lists of ints from 0 to below `limit`, as int64. None for anything else."""
 

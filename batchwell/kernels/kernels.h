@@ -40,7 +40,7 @@ typedef struct {
     void (*dequantize)(float *target, const uint8_t *source, size_t count, float scale, float bias, bool streams);
 } Instructions;
 
-enum { STREAMED_BYTES = 4 << 20 };  // a target of this size has left the cache before anything reads it
+enum { STREAMED_BYTES = 1 << 20 };  // a target of this size would only push all else out of a core's cache
 
 extern Instructions cpu;
 void choose_instructions(bool portable);
@@ -96,6 +96,9 @@ typedef struct {
     Span fill;             // one value of the target's type
     bool streams;
 } RowCopy;
+
+// Repeats a value. No value stands for zeros.
+void fill_memory(uint8_t *target, size_t size, Span fill, bool streams);
 
 // Writes `length` rows, and then padding up to `room` rows.
 void copy_sequence(const RowCopy *copy, uint8_t *target, const uint8_t *source, size_t length, size_t room);

@@ -7,7 +7,7 @@ static void standardize(float *target, const float *source, size_t length, size_
         for (size_t i = 0; i < width; i++) target[i] = (source[i] - means[i]) / deviations[i];
 }
 
-static void pad(uint8_t *target, size_t size, Span fill, bool streams) {
+void fill_memory(uint8_t *target, size_t size, Span fill, bool streams) {
     bool is_zero = true;
     for (const uint8_t *byte = fill.at; byte < fill.end; byte++) is_zero = is_zero && !*byte;
     if (is_zero && streams) {
@@ -31,5 +31,5 @@ void copy_sequence(const RowCopy *copy, uint8_t *target, const uint8_t *source, 
         cpu.stream_bytes(target, source, size);
     else
         memcpy(target, source, size);
-    pad(target + size, (room - length) * copy->target_row_bytes, copy->fill, copy->streams);
+    fill_memory(target + size, (room - length) * copy->target_row_bytes, copy->fill, copy->streams);
 }

@@ -55,6 +55,10 @@ class Batching(ABC):
     def in_order(self, examples: Indices) -> Plan:
         """Groups the examples as they come, for evaluation."""
 
+    def draw(self, examples: Indices, rng: np.random.Generator) -> Indices:
+        """The examples of one training epoch, which `shuffled` then groups. By default, each comes once."""
+        return examples
+
     def shuffled(self, examples: Indices, rng: np.random.Generator) -> Plan:
         """Groups the examples at random, for training."""
         return self.in_order(rng.permutation(examples))

@@ -1,16 +1,18 @@
 """Two ways to read faster without worker processes. Neither changes a batch."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, chain, islice, pairwise
+from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.sampler import Request
+from batchwell.offsets import Array, array_offsets
 
 Read = Callable[[Request], Batch]
 
@@ -34,8 +36,9 @@ def read_batches(
         if len(group) == 1 or not num_together:
             return [(epoch, read(request)) for request in group]
         joined = read(Request(epoch, np.concatenate([request.indices for request in group])))
-        borders = pairwise(accumulate((len(request.indices) for request in group), initial=0))
-        return [(epoch, {name: _rows(field, *rows) for name, field in joined.items()}) for rows in borders]
+        borders = array_offsets([len(request.indices) for request in group])
+        parts = zip(*(_cut(field, borders) for field in joined.values()), strict=True)
+        return [(epoch, dict(zip(joined, fields, strict=True))) for fields in parts]
 
     group_size = num_together or (_EXAMPLES_PER_TASK if num_threads else 0)
     groups = ([first, *islice(requests, max(group_size // len(first.indices) - 1, 0))] for first in requests)
@@ -52,16 +55,20 @@ def read_batches(
             yield from pending.popleft().result()
 
 
-def _rows(field: Any, start: int, stop: int) -> Any:
-    """Consecutive examples of a field. Unlike `select`, this copies no values."""
+def _cut(field: Any, borders: Array) -> Sequence[Any]:
+    """A field's examples between each border and the next. Unlike `select`, this copies no values."""
+    if isinstance(field, Tensor):
+        return field.split_with_sizes(np.diff(borders).tolist())
     if not isinstance(field, Ragged | Sparse):
-        return field[start:stop]
+        return [field[start:stop] for start, stop in pairwise(borders.tolist())]
     levels = []
     for level in field.offsets if isinstance(field, Ragged) else (*field.offsets, field.row_offsets):
-        bounds = level.numpy()[start : stop + 1]
-        start, stop = bounds[0], bounds[-1]
-        levels.append(torch.from_numpy(bounds - start))
+        bounds, spans = level.numpy(), pairwise(borders.tolist())
+        levels.append([torch.from_numpy(bounds[start : stop + 1] - bounds[start]) for start, stop in spans])
+        borders = bounds[borders]
+    offsets = zip(*levels, strict=True)
     if isinstance(field, Ragged):
-        return Ragged(field.values[start:stop], tuple(levels))
-    weights = None if field.weights is None else field.weights[start:stop]
-    return Sparse(field.indices[start:stop], weights, levels[-1], field.num_columns, tuple(levels[:-1]))
+        return list(map(Ragged, _cut(field.values, borders), offsets))
+    weights = repeat(None) if field.weights is None else _cut(field.weights, borders)
+    parts = zip(_cut(field.indices, borders), weights, offsets, strict=False)
+    return [Sparse(indices, values, own[-1], field.num_columns, own[:-1]) for indices, values, own in parts]

@@ -122,11 +122,10 @@ class PlanSampler(DistributedSampler[Request]):
         data = f"The {self.split} split's {len(self.examples)} example(s)"
         if len(self.examples) < world_size:
             raise ValueError(f"{data} are too few for {world_size} rank(s): each needs one. Use fewer devices.")
-        if self.training:
-            plan = self.batching.shuffled(self.examples, np.random.default_rng([self.seed, _SHUFFLE, epoch]))
-        else:
-            plan = self.batching.in_order(self.examples)
-        self._check_plan(plan)
+        rng = np.random.default_rng([self.seed, _SHUFFLE, epoch])
+        examples = self.batching.draw(self.examples, rng) if self.training else self.examples
+        plan = self.batching.shuffled(examples, rng) if self.training else self.batching.in_order(examples)
+        self._check_plan(plan, examples)
         plan = (self.batching.drop_last if self.drop_last else self.batching.even_out)(plan, world_size)
         if plan.num_batches == 0:
             raise ValueError(
@@ -140,12 +139,12 @@ class PlanSampler(DistributedSampler[Request]):
             )
         return plan
 
-    def _check_plan(self, plan: Plan) -> None:
+    def _check_plan(self, plan: Plan, examples: Indices) -> None:
         rule = type(self.batching).__name__
         if not isinstance(plan, Plan):
             raise TypeError(f"{rule} must return a Plan, as Plan.cut(order, sizes) does, not a {type(plan).__name__}.")
         planned = np.bincount(plan.order[plan.bounds[0] : plan.bounds[-1]])
-        if not np.array_equal(planned, np.bincount(self.examples)) or np.diff(plan.bounds).min() < 1:
+        if not np.array_equal(planned, np.bincount(examples)) or np.diff(plan.bounds).min() < 1:
             raise ValueError(f"{rule} must put each example in exactly one batch, and leave no batch empty.")
         if self._num_planned not in (None, plan.num_batches):
             raise ValueError(

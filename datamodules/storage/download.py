@@ -15,7 +15,7 @@ from batchwell.files import write_whole
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_S = 20
+TIMEOUT_S = 20
 _FIRST_WAIT_S = 0.5
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -41,8 +41,8 @@ def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], N
             try:
                 _fetch(mirror, target, verify)
             except (OSError, ValueError) as error:  # the errors of requests are OSErrors
-                failures[mirror.url] = f"{mirror.url}: {_reason(error)}"
-                if not _may_pass(error):
+                failures[mirror.url] = f"{mirror.url}: {failure_reason(error)}"
+                if not may_pass(error):
                     pending.remove(mirror)
             else:
                 return []
@@ -61,7 +61,7 @@ def _fetch(mirror: Mirror, target: Path, verify: Callable[[Path], None]) -> None
         if mirror.url.startswith("file:"):
             shutil.copyfile(url2pathname(urlsplit(mirror.url).path), partial)
         else:
-            pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=_TIMEOUT_S)(mirror.url, str(partial), None)
+            pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_S)(mirror.url, str(partial), None)
         # A server may send a .gz file as `Content-Encoding: gzip`, and it then arrives unpacked.
         if target.suffix == ".gz" and not (content := partial.read_bytes()).startswith(b"\x1f\x8b"):
             partial.write_bytes(gzip.compress(content, compresslevel=1))
@@ -70,7 +70,8 @@ def _fetch(mirror: Mirror, target: Path, verify: Callable[[Path], None]) -> None
         verify(partial)
 
 
-def _may_pass(error: Exception) -> bool:
+def may_pass(error: Exception) -> bool:
+    """Whether another try might succeed."""
     from requests import exceptions
 
     if isinstance(error, exceptions.HTTPError):
@@ -80,7 +81,8 @@ def _may_pass(error: Exception) -> bool:
     return isinstance(error, broken) and not isinstance(error, exceptions.ConnectTimeout | exceptions.SSLError)
 
 
-def _reason(error: Exception) -> str:
+def failure_reason(error: Exception) -> str:
+    """Why a download failed, in a few words."""
     from requests import HTTPError, RequestException
 
     if isinstance(error, HTTPError) and error.response is not None:

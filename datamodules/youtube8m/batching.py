@@ -1,31 +1,70 @@
-"""Other orders of training than a shuffle of the whole split."""
+"""Other ways to train than on one shuffle of the whole split."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.plan import FixedSize, Plan
+from batchwell.datamodules.storage.cache import digest
+
+Weights = NDArray[np.float64]
 
 
-class WindowShuffle(FixedSize):
-    """Takes the shards in a random order, a window at a time, and shuffles the examples within each window.
+class Window(NamedTuple):
+    """How many shards are shuffled together, and each shard's number of examples."""
 
-    Args:
-        batch_size: The examples in a batch.
-        shard_starts: The first example of each shard, and then the number of examples.
-        window_size: The shards in a window.
-    """
+    size: int
+    examples_per_shard: Indices
 
-    def __init__(self, batch_size: int, shard_starts: Indices, window_size: int) -> None:
+
+class VideoBatching(FixedSize):
+    """Batches of a fixed size, from examples that may be drawn by weight and shuffled within windows of shards."""
+
+    def __init__(self, batch_size: int, weights: Weights | None, window: Window | None) -> None:
         super().__init__(batch_size)
-        self.shard_starts, self.window_size = shard_starts, window_size
+        self.weights, self.window = weights, window
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {**super().settings, "shuffle_window": self.window_size}
+        settings = super().settings | ({"shuffle_window": self.window.size} if self.window else {})
+        return settings if self.weights is None else settings | {"sampling weights": digest(self.weights)}
+
+    def draw(self, examples: Indices, rng: np.random.Generator) -> Indices:
+        if self.weights is None:
+            return examples
+        # Evenly spaced draws: an example comes as often as its weight says, rounded up or down at random.
+        order = rng.permutation(examples[self.weights[examples] > 0])
+        if not len(order):
+            raise ValueError("Every training example has the weight 0. Check sample_weights and train_subset.")
+        ends = self.weights[order].cumsum()
+        points = (rng.random() + np.arange(len(examples))) * (ends[-1] / len(examples))
+        return order[ends[:-1].searchsorted(points, "right")]
 
     def shuffled(self, examples: Indices, rng: np.random.Generator) -> Plan:
-        windows = rng.permutation(len(self.shard_starts) - 1) // self.window_size
         order = rng.permutation(examples)
-        return self.in_order(order[windows.repeat(np.diff(self.shard_starts))[order].argsort(kind="stable")])
+        if self.window:
+            size, counts = self.window
+            order = order[(rng.permutation(len(counts)) // size).repeat(counts)[order].argsort(kind="stable")]
+        return self.in_order(order)
+
+
+def balancing_weights(classes: Indices, owners: Indices, num_examples: int) -> Weights:
+    """Each class shares a weight of 1 among its examples. So do the examples that have no class."""
+    weights = np.bincount(owners, 1 / np.bincount(classes)[classes], num_examples)
+    return np.where(weights > 0, weights, 1 / max(np.count_nonzero(weights == 0), 1))
+
+
+def checked_weights(given: Any, num_examples: int) -> Weights:
+    """The option `sample_weights`, from numbers or a `.npy` file of them."""
+    try:
+        weights = np.asarray(np.load(given) if isinstance(given, str) else given, np.float64)
+    except (ValueError, TypeError, EOFError) as error:
+        raise ValueError(f"sample_weights must be numbers, or a .npy file of them, not {given!r:.80}.") from error
+    if weights.shape != (num_examples,) or not (np.isfinite(weights).all() and weights.min() >= 0):
+        raise ValueError(
+            f"sample_weights must be {num_examples:,} finite numbers from 0, one per example of train_dataset, "
+            f"but has the shape {list(weights.shape)} or other values."
+        )
+    return weights

@@ -3,7 +3,7 @@
 The compiled kernel reads what it recognises. All else goes to protobuf, which is its oracle and words the errors.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -122,13 +122,16 @@ def read_with_protobuf(
 ) -> list[Column]:
     """The twin of the kernel."""
     parts: list[list[NDArray[Any]]] = [[] for _ in features]
+    context_keys = [each.key for each in features if not each.has_frames and (each.width or each.form == Form.TEXT)]
+    list_keys = [each.key for each in features if each.has_frames]
+    are_frames = [each.has_frames for each in features]
     for position, (record, size) in enumerate(zip(records.fetch(), records.sizes.tolist(), strict=True)):
         try:
             context, lists = parse_record(verified_payload(record, size))
-            if not all(_is_there(feature, context, lists) for feature in features):
+            if not (all(map(context.__contains__, context_keys)) and all(map(lists.__contains__, list_keys))):
                 raise ValueError(explain(context, lists))
-            for feature, part in zip(features, parts, strict=True):
-                part.append(_decode(feature, context, lists))
+            for (key, form, width), has_frames, part in zip(features, are_frames, parts, strict=True):
+                part.append(_DECODERS[form]((lists if has_frames else context)[key], width, key))
         except (DecodeError, UnicodeDecodeError):
             raise BadRecord(position, NOT_A_RECORD) from None
         except ValueError as fault:
@@ -139,6 +142,9 @@ def read_with_protobuf(
         values = recycled_empty((sum(map(len, kept)), *kept[0].shape[1:]), feature.dtype)
         np.concatenate(kept, out=values.numpy())
         columns.append(Column(values, np.array([*map(len, part)], np.int64)))
+        if values.is_floating_point() and not np.isfinite(values.numpy()).all():
+            position = next(number for number, each in enumerate(kept) if not np.isfinite(each).all())
+            raise BadRecord(position, f"{feature.key!r} holds NaN or infinity; expected finite numbers")
     return columns
 
 
@@ -158,32 +164,24 @@ def _empty_columns(sizes: Array, features: Sequence[Feature], max_frames: int) -
     ]
 
 
-def _is_there(feature: Feature, context: Any, lists: Mapping[str, bytes]) -> bool:
-    is_optional = feature.form != Form.TEXT and not feature.width
-    return is_optional or feature.key in (lists if feature.has_frames else context)
+def _text(stored: Any, width: int, key: str) -> NDArray[np.uint8]:
+    if len(texts := stored.bytes_list.value) != 1:
+        raise ValueError(f"{key!r} has {len(texts)} bytes values; expected one")
+    return np.frombuffer(texts[0], np.uint8)
 
 
-def _decode(feature: Feature, context: Any, lists: Mapping[str, bytes]) -> NDArray[Any]:
-    key, form, width = feature
-    if form == Form.BYTE_FRAMES:
-        return decode_frames(lists[key], width, key)
-    if form == Form.FLOAT_FRAMES:
-        return _finite(decode_float_frames(lists[key], width, key), key)
-    stored = context[key]
-    if form == Form.TEXT:
-        if len(texts := stored.bytes_list.value) != 1:
-            raise ValueError(f"{key!r} has {len(texts)} bytes values; expected one")
-        return np.frombuffer(texts[0], np.uint8)
-    if form == Form.FLOATS:
-        if not stored.float_list and (stored.int64_list.value or stored.bytes_list.value):
-            raise ValueError(f"{key!r} holds integers or bytes; expected floats")
-        return _finite(decode_floats(stored.float_list, width, key), key)
-    if not stored.int64_list.value and (stored.float_list or stored.bytes_list.value):
+def _integers(stored: Any, width: int, key: str) -> Array:
+    if not (values := stored.int64_list.value[:]) and (stored.float_list or stored.bytes_list.value):
         raise ValueError(f"{key!r} holds floats or bytes; expected int64 numbers")
-    return np.array(stored.int64_list.value[:], np.int64)
+    return np.array(values, np.int64)
 
 
-def _finite(values: NDArray[np.float32], key: str) -> NDArray[np.float32]:
-    if not np.isfinite(values).all():
-        raise ValueError(f"{key!r} holds {values[~np.isfinite(values)][0]}; expected finite numbers")
-    return values
+def _floats(stored: Any, width: int, key: str) -> NDArray[np.float32]:
+    if not (encoded := stored.float_list) and (stored.int64_list.value or stored.bytes_list.value):
+        raise ValueError(f"{key!r} holds integers or bytes; expected floats")
+    return decode_floats(encoded, width, key)
+
+
+_DECODERS: dict[Form, Callable[[Any, int, str], NDArray[Any]]] = dict(
+    zip(Form, (_text, _integers, _floats, decode_frames, decode_float_frames), strict=True)
+)

@@ -1,21 +1,30 @@
 """YouTube-8M (Abu-El-Haija et al., 2016; Google, CC BY 4.0), from the original shards."""
 
+import logging
 import os
+import posixpath
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, get_args
 
-from batchwell.arguments import whole_number
+import numpy as np
+
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.storage.folders import data_folder
-from batchwell.datamodules.youtube8m.batching import WindowShuffle
+from batchwell.datamodules.youtube8m.batching import VideoBatching, Window, balancing_weights, checked_weights
+from batchwell.datamodules.youtube8m.catalog import Catalog
+from batchwell.datamodules.youtube8m.columns import Form
 from batchwell.datamodules.youtube8m.dataset import VideoDataset
+from batchwell.datamodules.youtube8m.options import Files, Sampling, class_numbers, file_entries, wanted_features
 from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.ranges import Storage, is_url
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
@@ -32,14 +41,19 @@ from batchwell.transforms.segments import SampleSegments
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Files = str | list[str] | None
-
 _PUBLISHED_CLASSES = {2017: 4716, 2018: 3862}
 _PUBLISHED_VIDEOS: dict[int, dict[Split, int]] = {
     2017: {"train": 4_906_660, "val": 1_401_828, "test": 1_401_828},
     2018: {"train": 3_888_919, "val": 1_112_356, "test": 1_112_356},
 }
 _PUBLISHED_FRAME_LIMIT = 300
+_UNLABELLED = "Some shards of the {split} split have no labels, such as {shard}."
+_LOST_TO_CASE = (
+    "No two files of the {split} split have names that differ only by case, though the dataset's do. This copy has "
+    "lost files on a case-insensitive disk; unpack it again on a case-sensitive one."
+)
+
+log = logging.getLogger(__name__)
 
 
 class YouTube8MDataModule(BaseDataModule):
@@ -56,10 +70,13 @@ class YouTube8MDataModule(BaseDataModule):
     Args:
         data_dir: The folder or URL of the shards; by default `BATCHWELL_DATA`, else the user's data folder.
         train_files: A glob, a file, a folder or a file list (`.list`, `.lst`, `.txt`), or a list of such, relative to
-            `data_dir`.
-        val_files: The same for validation; None trains without.
-        test_files: The same for testing; by default `val_files`.
+            `data_dir`. An entry that starts with `!` takes its shards out of the earlier ones.
+        val_files: The same for validation; None trains without, unless `val_share` is set.
+        val_share: Without `val_files`, hold out about this share of the training videos, always the same ones.
+        test_files: The same for testing; by default the validation split.
         predict_files: The same for predicting.
+        features: The features to read, such as `["audio"]`, or a mapping of their names to their widths. By default
+            `rgb` and `audio`. Each becomes a field.
         num_classes: 3,862 since 2018, and 4,716 for the 2017 release.
         dequantize: Whether frames become floats. If not, they stay uint8, as NeXtVLAD takes them.
         num_segments: Draw one frame from each of this many equal parts of a video, as AttentionCluster does. The draw
@@ -67,6 +84,10 @@ class YouTube8MDataModule(BaseDataModule):
         pad: Whether frames are padded. If not, they are `Ragged`.
         frame_limit: Longer videos are cut to this many frames.
         vocabulary: The CSV file of class names; by default `vocabulary.csv` or `.csv.gz` in `data_dir`, if it is there.
+        classes: Keep only these classes, by number or name. `labels` then has one column for each, in this order.
+        keep_negatives: Whether videos that have none of `classes` stay.
+        sampling: `balanced` draws an epoch's training videos so that each class has the same total weight.
+        sample_weights: Draw them by these weights instead, one per training video, or by those of a `.npy` file.
         skip_corrupt: Verify every record while indexing, and leave out and report the bad ones.
         storage_options: Keyword arguments for the fsspec file system of URLs, such as `endpoint_url`.
         shuffle_window: Shuffle training within windows of this many shards, which are read whole, and not over the
@@ -75,8 +96,14 @@ class YouTube8MDataModule(BaseDataModule):
 
     default_batch_size = 128
     unsaved_options = ("storage_options",)
-    scored_fields = ("labels",)
+    scored_fields: tuple[str, ...] = ("labels",)
     compares_test_in_fit = True
+    dataset_name = "YouTube-8M"
+    task = "videos"  # tells a model which benchmark's scores to take
+    vocabulary_names: tuple[str, ...] = ("vocabulary.csv", "vocabulary.csv.gz")
+    ways_to_get_shards = (
+        "batchwell download youtube8m DIR fetches some, and batchwell synthesize youtube8m DIR makes some up"
+    )
 
     def __init__(
         self,
@@ -84,14 +111,20 @@ class YouTube8MDataModule(BaseDataModule):
         *,
         train_files: Files = "train*",
         val_files: Files = "validate*",
+        val_share: float = 0.0,
         test_files: Files = None,
         predict_files: Files = "test*",
+        features: list[str] | dict[str, int] | None = None,
         num_classes: int = 3862,
         dequantize: bool = True,
         num_segments: int | None = None,
         pad: bool = True,
         frame_limit: int = _PUBLISHED_FRAME_LIMIT,
         vocabulary: str | Path | None = None,
+        classes: list[int | str] | None = None,
+        keep_negatives: bool = False,
+        sampling: Sampling = "shuffle",
+        sample_weights: list[float] | str | Path | None = None,
         skip_corrupt: bool = False,
         storage_options: dict[str, Any] | None = None,
         shuffle_window: int | None = None,
@@ -100,33 +133,45 @@ class YouTube8MDataModule(BaseDataModule):
         super().__init__(**loader)
         named = str(data_dir or os.environ.get("BATCHWELL_DATA", ""))
         self.data_dir = named if is_url(named) else str(data_folder(data_dir))
+        if not 0 <= val_share < 1:
+            raise ValueError(f"val_share must be from 0 to below 1, but got {val_share}.")
+        self.val_share = 0.0 if val_files else float(val_share)
+        validation = file_entries(train_files if self.val_share else val_files)
         self.files: dict[Split, list[str]] = {
-            "train": _entries(train_files),
-            "val": _entries(val_files),
-            "test": _entries(val_files if test_files is None else test_files),
-            "predict": _entries(predict_files),
+            "train": file_entries(train_files),
+            "val": validation,
+            "test": validation if test_files is None else file_entries(test_files),
+            "predict": file_entries(predict_files),
         }
+        self._held_out = {"val", *(["test"] if test_files is None else [])}
+        self.wanted = wanted_features(features)
         self.num_classes = whole_number("num_classes", num_classes)
         self.dequantize = dequantize
         self.num_segments = None if num_segments is None else whole_number("num_segments", num_segments)
         self.pad = pad
         self.frame_limit = whole_number("frame_limit", frame_limit)
         self.vocabulary = vocabulary
+        self.classes = [classes] if isinstance(classes, int | str) else without_numpy(classes)
+        self.keep_negatives = keep_negatives
+        self.sampling = one_of("sampling", sampling, get_args(Sampling))
+        is_file = isinstance(sample_weights, str | Path)
+        self.sample_weights = str(Path(str(sample_weights)).expanduser()) if is_file else sample_weights
+        if sample_weights is not None and sampling == "balanced":
+            raise ValueError("sample_weights and sampling='balanced' both weight the examples. Give one of them.")
         self.skip_corrupt = skip_corrupt
         self.storage = Storage(storage_options)
         self.shuffle_window = None if shuffle_window is None else whole_number("shuffle_window", shuffle_window)
 
     @cached_property
     def class_names(self) -> list[str] | None:
-        """Each class's name, or None without a vocabulary."""
-        for name in [self.vocabulary] if self.vocabulary else ["vocabulary.csv", "vocabulary.csv.gz"]:
-            location = locate(self.data_dir, name)
-            if info := self.storage.info(location):
-                with self.storage.local_copy(location, info["size"]) as path:
-                    return read_vocabulary(path, self.num_classes)
-        if self.vocabulary:
-            raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
-        return None
+        """The name of each column of `labels`, or None without a vocabulary."""
+        names = self._all_class_names()
+        return [names[number] for number in self.class_ids] if names and self.class_ids else names
+
+    @cached_property
+    def class_ids(self) -> list[int] | None:
+        """The dataset's number for each column of `labels`, or None if every class has its own."""
+        return None if self.classes is None else class_numbers(self.classes, self._all_class_names(), self.num_classes)
 
     @property
     def indexes(self) -> dict[Split, SplitIndex]:
@@ -135,14 +180,168 @@ class YouTube8MDataModule(BaseDataModule):
 
     def prepare_split(self, split: Split) -> None:
         if self.files[split]:
-            self._index(split).build()
+            index = self._index(split)
+            index.build()
+            if self._needs_catalog(split):
+                self._catalog(index).build()
 
     def load_split(self, split: Split) -> VideoDataset | None:
         if not self.files[split]:
             return None
         index = self._index(split)
-        vars(self).pop("class_names", None)  # read again, like the shards
+        for name in ("class_names", "class_ids"):  # read again, like the shards
+            vars(self).pop(name, None)
+        self._check_index(split, index)
+        if split == "train" and self.shuffle_window:
+            index.read_whole_shards(self.shuffle_window)
+        videos = np.arange(len(index))
+        if self.val_share and split in {"train", *self._held_out}:
+            # By its key, a video stays on its side whichever other shards are there.
+            videos = videos[(index.example_keys() / 2.0**64 < self.val_share) == (split != "train")]
+        if not len(dataset := self._dataset(split, index, videos)):
+            raise ValueError(f"No example of the {split} split is left. Check val_share and classes, or add shards.")
+        return dataset
+
+    def steps(self, split: Split) -> Steps:
+        fields = next(iter(self.indexes.values())).layout.fields
+        decode: list[Transform] = [
+            MultiHot(self._num_columns, name) for name in self.scored_fields if split != "predict"
+        ]
+        quantized = [name for name, feature in fields.items() if feature.form == Form.BYTE_FRAMES]
+        decode += [Dequantize(quantized, pad=self.pad)] if quantized and self.dequantize else []
+        decode += [Pad()] if self.pad and self._kind().level == "frame" else []
+        return Steps(after=[SampleSegments(self.num_segments, [*fields])] if self.num_segments else [], decode=decode)
+
+    def batching(self, split: Split, batch_size: int | None) -> Batching:
+        dataset, weights, window = self.dataset(split), None, None
+        if split == "train" and self.sample_weights is not None:
+            weights = checked_weights(self.sample_weights, len(dataset))
+        if split == "train" and isinstance(dataset, VideoDataset):
+            if self.sampling == "balanced":
+                weights = balancing_weights(*dataset.example_classes(), len(dataset))
+            if self.shuffle_window:
+                window = Window(self.shuffle_window, np.diff(dataset.videos.searchsorted(dataset.index.starts)))
+        return VideoBatching(batch_size or self.default_batch_size, weights, window)
+
+    def describe(self) -> dict[str, Any]:
+        choices = {
+            "features": self.wanted.keys() != PUBLISHED_FEATURES.keys() and list(self.wanted),
+            "val_share": self.val_share,
+            "sampling": "weighted" if self.sample_weights is not None else self.sampling != "shuffle" and self.sampling,
+            "shuffle_window": self.shuffle_window,
+        }
+        protocol = {
+            "dataset": self.dataset_name,
+            **self._kind()._asdict(),
+            "num_classes": self._num_columns,
+            "num_segments": self.num_segments,
+            **{name: value for name, value in choices.items() if value},
+            "departures": self._departures(self._kind()),
+        }
+        return {
+            "task": self.task,
+            "features": list(self.wanted),
+            "num_classes": self._num_columns,
+            "class_names": self.class_names,
+            "class_ids": self.class_ids,
+            "protocol": protocol,
+            "split_departures": {split: self._split_departures(split, index) for split, index in self.indexes.items()},
+        }
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("num_segments", "frame_limit", "dequantize")}
+
+    def draw(self, batch: Batch, figure: "Figure") -> None:
+        draw_videos(batch, figure, list(self.wanted), self.class_names)
+
+    # What the other datasets in this format replace.
+
+    def _root(self) -> str:
+        return self.data_dir
+
+    def _needs_catalog(self, split: Split) -> bool:
+        return self._drops_negatives(split) or (split == "train" and self.sampling == "balanced")
+
+    def _catalog(self, index: SplitIndex) -> Catalog:
+        return Catalog(index, self.frame_limit)
+
+    def _dataset(self, split: Split, index: SplitIndex, videos: Indices) -> VideoDataset:
+        num_classes = None if split == "predict" else self.num_classes
+        dataset = VideoDataset(index, self._catalog(index), videos, num_classes=num_classes, class_ids=self.class_ids)
+        if num_classes and (shard := index.unlabelled_shard):
+            if index.all_start_unlabelled:
+                raise ValueError(
+                    f"The videos of the {split} split have no labels, as in {shard}. YouTube-8M's test shards serve "
+                    "only to predict; train and score on the train and validate shards."
+                )
+            warnings.warn(_UNLABELLED.format(split=split, shard=shard), stacklevel=2)
+        if self._drops_negatives(split):
+            dataset.videos = videos[np.unique(dataset.example_classes()[1])]
+            log.info("%d of the %d examples of the %s split have one of the classes.", len(dataset), len(videos), split)
+        return dataset
+
+    def _published_sizes(self, split: Split) -> Sequence[int]:
+        size = _PUBLISHED_VIDEOS.get(self._kind().release, {}).get(split)
+        return [size] if size else []
+
+    def _release_departures(self, kind: RecordKind) -> list[str]:
+        if self.wanted.keys() - PUBLISHED_FEATURES.keys():
+            return [f"The features {list(self.wanted)} are not the benchmark's."]
+        if kind.release not in _PUBLISHED_VIDEOS:
+            return ["These are the 2019 segment files, read as whole videos without their ratings."]
+        if self.num_classes != (published := _PUBLISHED_CLASSES[kind.release]):
+            return [f"num_classes is {self.num_classes:,}, and the release has {published:,}."]
+        return []
+
+    def _label_departures(self, split: Split, index: SplitIndex) -> list[str]:
+        shard = index.unlabelled_shard
+        return [_UNLABELLED.format(split=split, shard=posixpath.basename(shard))] if shard else []
+
+    # What all of them share.
+
+    @property
+    def _num_columns(self) -> int:
+        return len(self.class_ids) if self.class_ids else self.num_classes
+
+    def _drops_negatives(self, split: Split) -> bool:
+        return self.classes is not None and not self.keep_negatives and split != "predict"
+
+    def _all_class_names(self) -> list[str] | None:
+        with self._side_file([self.vocabulary] if self.vocabulary else self.vocabulary_names) as path:
+            if self.vocabulary and not path:
+                location = locate(self.data_dir, self.vocabulary)
+                raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
+            return path and read_vocabulary(path, self.num_classes)
+
+    @contextmanager
+    def _side_file(self, names: Sequence[str | Path]) -> Iterator[Path | None]:
+        """The first of these files that lies in `data_dir`."""
+        for location in (locate(self.data_dir, name) for name in names):
+            if info := self.storage.info(location):
+                with self.storage.local_copy(location, info["size"]) as path:
+                    yield path
+                return
+        yield None
+
+    def _index(self, split: Split) -> SplitIndex:
+        try:
+            shards = find_shards(self.storage, self._root(), self.files[split])
+        except FileNotFoundError as error:
+            option = "train" if self.val_share and split in self._held_out else split
+            other_way = ", or val_files to null" if option == "val" else f". {self.ways_to_get_shards}"
+            raise FileNotFoundError(
+                f"{error} Set data_dir and {option}_files to your {self.dataset_name} shards{other_way}."
+            ) from error
+        return SplitIndex(shards, self.storage, self.cache_dir, self.wanted, skip_corrupt=self.skip_corrupt)
+
+    def _check_index(self, split: Split, index: SplitIndex) -> None:
         common_kind(self._kinds() | {f"the {split} split": index.kind})
+        for other, opened in self.indexes.items():
+            if other != split and opened.layout.fields != index.layout.fields:
+                raise ValueError(
+                    f"The {split} split has {index.layout.describe()}, but the {other} split has "
+                    f"{opened.layout.describe()}. Use shards of one kind."
+                )
         if index.kind.level == "video" and self.num_segments is not None:
             raise ValueError(
                 f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
@@ -151,81 +350,36 @@ class YouTube8MDataModule(BaseDataModule):
             more = f"\n  ... (indexes[{split!r}].faults has them all)" if len(faults) > 10 else ""
             listed = "\n  ".join(faults[:10]) + more
             warnings.warn(f"Left {len(faults)} damaged part(s) out of the {split} split:\n  {listed}", stacklevel=2)
-        if split == "train" and self.shuffle_window:
-            index.read_whole_shards(self.shuffle_window)
-        num_classes = None if split == "predict" else self.num_classes
-        return VideoDataset(index, num_classes=num_classes, frame_limit=self.frame_limit)
-
-    def steps(self, split: Split) -> Steps:
-        decode: list[Transform] = [] if split == "predict" else [MultiHot(self.num_classes)]
-        if common_kind(self._kinds()).level == "frame":
-            decode += [Dequantize(pad=self.pad)] if self.dequantize else []
-            decode += [Pad()] if self.pad else []
-        return Steps(after=[SampleSegments(self.num_segments)] if self.num_segments else [], decode=decode)
-
-    def batching(self, split: Split, batch_size: int | None) -> Batching:
-        if split == "train" and self.shuffle_window:
-            return WindowShuffle(batch_size or self.default_batch_size, self.indexes[split].starts, self.shuffle_window)
-        return super().batching(split, batch_size)
-
-    def describe(self) -> dict[str, Any]:
-        kind = common_kind(self._kinds())
-        protocol = {
-            "dataset": "YouTube-8M",
-            **kind._asdict(),
-            "num_classes": self.num_classes,
-            "num_segments": self.num_segments,
-            "departures": self._departures(kind),
-        }
-        by_split = {split: _split_departures(split, index, kind) for split, index in self.indexes.items()}
-        classes = {"num_classes": self.num_classes, "class_names": self.class_names}
-        return {**classes, "protocol": protocol, "split_departures": by_split}
-
-    def resume_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("num_segments", "frame_limit", "dequantize")}
-
-    def draw(self, batch: Batch, figure: "Figure") -> None:
-        draw_videos(batch, figure, self.class_names)
-
-    def _index(self, split: Split) -> SplitIndex:
-        try:
-            shards = find_shards(self.storage, self.data_dir, self.files[split])
-        except FileNotFoundError as error:
-            other_way = (
-                "val_files to null" if split == "val" else "try made-up ones: batchwell synthesize youtube8m DIR"
-            )
-            raise FileNotFoundError(
-                f"{error} Set data_dir and {split}_files to your YouTube-8M shards, or {other_way}."
-            ) from error
-        return SplitIndex(shards, self.storage, self.cache_dir, PUBLISHED_FEATURES, skip_corrupt=self.skip_corrupt)
+        if index.lost_files_to_case:
+            warnings.warn(_LOST_TO_CASE.format(split=split), stacklevel=2)
 
     def _kinds(self) -> dict[str, RecordKind]:
         return {f"the {split} split": index.kind for split, index in self.indexes.items()}
 
+    def _kind(self) -> RecordKind:
+        return common_kind(self._kinds())
+
     def _departures(self, kind: RecordKind) -> list[str]:
-        departures = []
-        if kind.synthetic:
-            departures.append("The data is synthetic.")
-        elif kind.release not in _PUBLISHED_VIDEOS:
-            departures.append("These are the 2019 segment files, read as whole videos without their ratings.")
-        elif self.num_classes != (published := _PUBLISHED_CLASSES[kind.release]):
-            departures.append(f"num_classes is {self.num_classes:,}, and the release has {published:,}.")
+        departures = ["The data is synthetic."] if kind.synthetic else self._release_departures(kind)
         if kind.level == "frame" and self.frame_limit != _PUBLISHED_FRAME_LIMIT:
             departures.append(f"Videos are cut at {self.frame_limit} frames, not at {_PUBLISHED_FRAME_LIMIT}.")
+        if self.classes is not None:
+            departures.append(f"classes keeps {len(self.classes):,} of the {self.num_classes:,} classes.")
         return departures
 
-
-def _split_departures(split: Split, index: SplitIndex, kind: RecordKind) -> list[str]:
-    departures = []
-    size = None if kind.synthetic else _PUBLISHED_VIDEOS.get(kind.release, {}).get(split)
-    if size not in (None, len(index)):
-        departures.append(f"The {split} split has {len(index):,} videos, the benchmark {size:,}.")
-    if index.faults:
-        departures.append(f"{len(index.faults)} damaged part(s) of the {split} split were left out.")
-    if copies := len(index.shard_digests) - len({*index.shard_digests}):
-        departures.append(f"{copies} shard(s) of the {split} split start with the same video as another.")
-    return departures
-
-
-def _entries(files: str | Path | Sequence[str | Path] | None) -> list[str]:
-    return [str(entry) for entry in ([files] if isinstance(files, str | Path) else without_numpy(files) or [])]
+    def _split_departures(self, split: Split, index: SplitIndex) -> list[str]:
+        departures = []
+        if self.val_share and split in self._held_out:
+            departures.append(f"The {split} split is held out of the training files, and is no published one.")
+        elif not self._kind().synthetic and (sizes := self._published_sizes(split)) and len(index) not in sizes:
+            published = " or ".join(f"{size:,}" for size in sizes)
+            departures.append(f"The {split} split has {len(index):,} {self.task}, the benchmark {published}.")
+        if index.lost_files_to_case:
+            departures.append(_LOST_TO_CASE.format(split=split))
+        if split != "predict":
+            departures += self._label_departures(split, index)
+        if index.faults:
+            departures.append(f"{len(index.faults)} damaged part(s) of the {split} split were left out.")
+        if copies := len(index.shard_digests) - len({*index.shard_digests}):
+            departures.append(f"{copies} shard(s) of the {split} split start with the same video as another.")
+        return departures

@@ -19,20 +19,21 @@ _NUM_FRAME_LEVEL_VIDEOS = 4
 _NUM_VIDEO_LEVEL_VIDEOS = 12
 
 
-def draw_videos(batch: Batch, figure: "Figure", class_names: list[str] | None) -> None:
-    """Draws the first videos' rgb and audio features as heat maps, beside their ids and classes."""
-    frame_level = isinstance(batch["rgb"], Ragged) or batch["rgb"].ndim == 3
+def draw_videos(batch: Batch, figure: "Figure", features: list[str], class_names: list[str] | None) -> None:
+    """Draws the first videos' features as heat maps, beside their ids and classes."""
+    frame_level = isinstance(batch[features[0]], Ragged) or batch[features[0]].ndim == 3
     count = min(len(batch["id"]), _NUM_FRAME_LEVEL_VIDEOS if frame_level else _NUM_VIDEO_LEVEL_VIDEOS)
     figure.set_size_inches(9, 0.9 + count * (1.15 if frame_level else 0.3))
+    columns = {name: _frames(batch, name, count) if frame_level else [batch[name][:count]] for name in features}
+    widths = [panels[0].shape[-1] ** 0.75 for panels in columns.values()]
     grid = figure.subplots(
-        count if frame_level else 1, 2, width_ratios=(5, 1), sharex="col", sharey=True, squeeze=False
+        count if frame_level else 1, len(columns), width_ratios=widths, sharex="col", sharey=True, squeeze=False
     )
     captions = [_caption(batch, row, class_names, 80 if frame_level else 40) for row in range(count)]
-    for column, name in enumerate(("rgb", "audio")):
-        panels = _frames(batch, name, count) if frame_level else [batch[name][:count]]
+    for column, (name, panels) in enumerate(columns.items()):
         for axes, values in zip(grid[:, column], panels, strict=True):
             image = _heat_map(axes, values)
-        grid[-1, column].set_xlabel(f"{name} feature" if frame_level else f"mean {name}")
+        grid[-1, column].set_xlabel(f"{name} feature" if frame_level else f"mean {name}", parse_math=False)
     grid[0, 0].set_ylim(max(map(len, panels)) - 0.5, -0.5)  # shorter videos leave their padding grey
     # Names are the user's text, in which a dollar sign starts no formula.
     if frame_level:

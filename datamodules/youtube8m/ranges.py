@@ -3,11 +3,12 @@
 import glob
 import os
 import posixpath
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -55,7 +56,9 @@ class Storage:
         """A file's or folder's `type`, `size` and marks of change, or None if there is none."""
         try:
             if is_url(location):
-                return self._request(location, lambda system, path: dict(system.info(path)))
+                info: dict[str, Any] = self._request(location, lambda system, path: dict(system.info(path)))
+                # To a web server, a folder is a page that lists it.
+                return info | {"type": "directory"} if info.get("mimetype") == "text/html" else info
             status = Path(location).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -68,11 +71,17 @@ class Storage:
             return {path: self.info(path) for path in glob.iglob(pattern, recursive=True)}  # noqa: PTH207 (absolute)
 
         def matches(system: Any, path: str) -> dict[str, dict[str, Any]]:
-            return {pattern.removesuffix(path) + name: info for name, info in system.glob(path, detail=True).items()}
+            if not (found := system.glob(path, detail=True)):  # which is also what a listing that failed gives
+                with suppress(FileNotFoundError):
+                    system.ls(re.split(r"[*[]", path)[0].rpartition("/")[0] + "/")
+                found = system.glob(path, detail=True)
+            return {pattern.removesuffix(path) + name: info for name, info in found.items()}
 
         # A web server's listing gives no sizes.
         found = self._request(pattern, matches)
-        return {url: self.info(url) if info["size"] is None else info for url, info in found.items()}
+        unsized = [url for url, info in found.items() if info["size"] is None]
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            return {**found, **dict(zip(unsized, pool.map(self.info, unsized), strict=True))}
 
     def read(self, location: str, offset: int, size: int) -> bytes:
         """One range. It is short where the file is."""
@@ -126,10 +135,14 @@ class Storage:
         for _ in tries(_FIRST_WAIT_SECONDS):
             try:
                 return action(system, system._strip_protocol(url))
-            except (FileNotFoundError, PermissionError) as error:
-                raise type(error)(f"Cannot read {url}: {error}") from error
             except Exception as error:  # each file system has exceptions of its own
-                failure = error
+                # fsspec reports any failure of HTTP as a missing file, with the true one as its cause.
+                failure = error.__cause__ if url.startswith("http") and error.__cause__ else error
+                if (status := getattr(failure, "status", None)) in (401, 403):
+                    raise PermissionError(f"Cannot read {url}: access is forbidden (HTTP {status}).") from error
+                if status == 404 or isinstance(failure, FileNotFoundError | PermissionError):
+                    kind = PermissionError if isinstance(failure, PermissionError) else FileNotFoundError
+                    raise kind(f"Cannot read {url}: {error}") from error
         raise OSError(
             f"Cannot read {url} after {MAX_TRIES} tries: {failure}. Check the connection and storage_options."
         ) from failure

@@ -62,6 +62,12 @@ class Layout(NamedTuple):
     def level(self) -> Level:
         return "frame" if all(feature.has_frames for feature in self.fields.values()) else "video"
 
+    def describe(self) -> str:
+        return ", ".join(
+            f"{key} as {width} {'bytes' if form == Form.BYTE_FRAMES else 'floats'}"
+            for key, form, width in self.fields.values()
+        )
+
     def read(self, records: Records, max_frames: int, lists: Sequence[Feature] = ()) -> Batch:
         """Each field, `labels`, `id`, and any further `lists` of numbers by their keys.
 

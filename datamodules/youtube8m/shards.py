@@ -2,8 +2,10 @@
 
 import glob
 import posixpath
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ PICKLE_SUFFIXES = (".pkl", ".pickle")
 SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", *PICKLE_SUFFIXES)
 LIST_SUFFIXES = (".list", ".lst", ".txt")
 
+_NUMBERED_PART = re.compile(r"-\d+-of-\d+$")  # as TensorFlow's writers name shards
+_CODED_NAME = re.compile(r"(?:train|validate|test)?([\w-]{2})\.tfrecord$")
+_CODES_TO_EXPECT_A_PAIR = 300  # among so many of 4,096 codes, some would differ only by case
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "last_modified", "updated")
 
 
@@ -49,30 +54,50 @@ def find_shards(storage: Storage, root: str, entries: Sequence[str]) -> list[Sha
         storage: Reaches the files.
         root: The folder that relative entries, and relative lines of file lists, start from.
         entries: Each is a file, a file list (`.list`, `.lst` or `.txt`), a folder or a glob. The last two give their
-            files in the order of their names, and only those with a shard's extension.
+            files in the order of their names, and only those named like a shard. A glob that matches no shard but
+            folders gives the shards in those. An entry that starts with `!` takes shards out of the earlier ones.
     """
-    shards = []
+    shards: list[Shard] = []
     for entry in entries:
+        if entry.startswith("!"):
+            excluded = {shard.location for shard in find_shards(storage, root, [entry[1:]])}
+            if excluded.isdisjoint(shard.location for shard in shards):
+                raise ValueError(f"{entry} excludes none of the shards before it. Put it after those, or correct it.")
+            shards = [shard for shard in shards if shard.location not in excluded]
+            continue
         location = locate(root, entry)
         info = storage.info(location) if "*" not in entry else None
         if info is None:
             shards += _matches(storage, locate(glob.escape(root), entry), location)
         elif info["type"] == "directory":
-            shards += _matches(storage, posixpath.join(glob.escape(location), "*"), location)
+            shards += _matches(storage, posixpath.join(glob.escape(location), "*"), location, descends=False)
         elif _stem_and_suffix(location)[1] in LIST_SUFFIXES:
             shards += _listed(storage, root, _shard(location, info))
         else:
             shards.append(_shard(location, info))
     if twice := _first_repeat((shard.location, shard.location) for shard in shards):
         raise ValueError(f"{twice[0]} is named twice in one split, which would repeat its videos. Name it once.")
+    if not shards:
+        raise ValueError(f"The entries {list(entries)} exclude every shard.")
     return shards
 
 
-def _matches(storage: Storage, pattern: str, shown: str) -> list[Shard]:
+def lost_files_to_case(locations: Sequence[str]) -> bool:
+    """Whether files that are named by two-character codes look like what a case-insensitive disk keeps of them."""
+    codes = {match[1] for location in locations if (match := _CODED_NAME.match(posixpath.basename(location)))}
+    return len({code.lower() for code in codes}) == len(codes) >= _CODES_TO_EXPECT_A_PAIR
+
+
+def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = True) -> list[Shard]:
     found = dict(sorted(storage.glob(pattern).items()))
     shards = [_shard(name, info) for name, info in found.items() if _stem_and_suffix(name)[1] in SHARD_SUFFIXES]
+    folders = [name for name, info in found.items() if info and info["type"] == "directory"]
+    for folder in folders if descends and not shards else ():
+        with suppress(FileNotFoundError):
+            shards += _matches(storage, posixpath.join(glob.escape(folder), "*"), folder, descends=False)
     if not shards:
-        others = f" ({posixpath.basename(next(iter(found)))} has another extension)" if found else ""
+        example = posixpath.basename(next(iter(folders or found), "").rstrip("/"))
+        others = f" ({example} {'is a folder' if folders else 'has another extension'})" if found else ""
         raise FileNotFoundError(f"No .tfrecord or .pkl shard matches {shown}{others}.")
     if twice := _first_repeat((_stem_and_suffix(shard.location)[0], shard.location) for shard in shards):
         raise ValueError(
@@ -107,7 +132,8 @@ def _shard(location: str, info: dict[str, Any] | None) -> Shard:
 
 def _stem_and_suffix(location: str) -> tuple[str, str]:
     """Splits off the format's extension, beneath any compression's."""
-    stem, suffix = posixpath.splitext(posixpath.splitext(location)[0] if infer_compression(location) else location)
+    name = posixpath.splitext(location)[0] if infer_compression(location) else location
+    stem, suffix = (name, SHARD_SUFFIXES[0]) if _NUMBERED_PART.search(name) else posixpath.splitext(name)
     return stem, suffix.lower()
 
 

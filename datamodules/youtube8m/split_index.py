@@ -21,12 +21,14 @@ from batchwell.datamodules.youtube8m.open_shards import OpenFiles, ShardWindow
 from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.youtube8m.records import Layout, RecordKind, Wanted
 from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
-from batchwell.datamodules.youtube8m.shards import Shard
+from batchwell.datamodules.youtube8m.shards import Shard, lost_files_to_case
 from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
 
 SPLIT_VERSION = 3
+
+_VIDEOS_TO_FIND_A_LABEL = 256
 
 
 class SplitIndex:
@@ -103,6 +105,23 @@ class SplitIndex:
     def shard_digests(self) -> list[str]:
         """A digest of the first record of each shard that has any."""
         return list(filter(None, self._summary["digests"]))
+
+    @cached_property
+    def unlabelled_shard(self) -> str | None:
+        """The first shard that starts with many videos without labels, or has no others."""
+        for number in self._summary["start_unlabelled"]:
+            videos = np.arange(*self.starts[number : number + 2])[:_VIDEOS_TO_FIND_A_LABEL]
+            if not len(self.read(videos, 1)["labels"].values):
+                return self.shards[int(number)].shard.location
+        return None
+
+    @property
+    def all_start_unlabelled(self) -> bool:
+        return len(self._summary["start_unlabelled"]) == len(self.shard_digests)
+
+    @cached_property
+    def lost_files_to_case(self) -> bool:
+        return lost_files_to_case([shard.shard.location for shard in self.shards])
 
     def example_keys(self) -> Keys:
         """Each video's key, by its place in its shard. A shard is known by its first record, wherever it lies."""

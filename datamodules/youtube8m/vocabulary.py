@@ -1,36 +1,27 @@
-"""YouTube-8M's `vocabulary.csv`, whose rows are not in the order of their classes."""
+"""Tables of classes: YouTube-8M's `vocabulary.csv`, whose rows are not in order, and AudioSet's list."""
 
-import csv
 from pathlib import Path
 
-from batchwell.datamodules.formats.text import open_file
+from batchwell.datamodules.formats.table import read_table
+
+_NAME_COLUMNS = ("name", "display_name")
 
 
 def read_vocabulary(path: Path, num_classes: int) -> list[str]:
     """Each class's name, placed by the `Index` column. A class that has none is called `class N`."""
-    with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
-        lines = file.readlines()
-        # A spreadsheet may have saved it with semicolons or tabs. No column's name holds any of the three.
-        delimiter = max(",;\t", key=next((line for line in lines if line.strip()), "").count)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {reader.line_num} is not CSV: {error}.") from error
-    header = [cell.lower() for cell in rows[0][1]] if rows else []
-    if "index" not in header or "name" not in header:
-        raise ValueError(
-            f"{path} starts with {str(rows[0][1] if rows else 'nothing')[:100]}; "
-            "expected a header with the columns Index and Name."
-        )
-    if len(rows) == 1:
-        raise ValueError(f"{path} has a header but names no class. Use the dataset's vocabulary.csv.")
+    names = read_classes(path, num_classes, needs_names=True)
+    return [names.get(number) or f"class {number}" for number in range(num_classes)]
+
+
+def read_classes(path: Path, num_classes: int, *, needs_names: bool) -> dict[int, str]:
+    """The classes that a table lists, with any names."""
     names: dict[int, str] = {}
-    for line, row in rows[1:]:
-        cells = dict(zip(header, row, strict=False))
-        index = cells.get("index", "")
-        if any(row[len(header) :]):
-            raise ValueError(f"{path}, line {line} has more cells than the header. Quote text that holds a comma.")
+    for line, row in read_table(path):
+        if not names and ("index" not in row or (needs_names and row.keys().isdisjoint(_NAME_COLUMNS))):
+            raise ValueError(
+                f"{path} has the columns {str(list(row))[:100]}; expected a header with the columns Index and Name."
+            )
+        index = row.get("index", "")
         if not (index.isdecimal() and len(index) < 10 and int(index) < num_classes):
             raise ValueError(
                 f"{path}, line {line}: the Index {index[:40]!r} is no class from 0 to {num_classes - 1}. "
@@ -38,5 +29,7 @@ def read_vocabulary(path: Path, num_classes: int) -> list[str]:
             )
         if int(index) in names:
             raise ValueError(f"{path}, line {line}: the Index {index} comes twice. Keep one of the rows.")
-        names[int(index)] = cells.get("name", "")
-    return [names.get(number) or f"class {number}" for number in range(num_classes)]
+        names[int(index)] = next((row[column] for column in _NAME_COLUMNS if column in row), "")
+    if not names:
+        raise ValueError(f"{path} names no class. Use the dataset's own file.")
+    return names

@@ -7,11 +7,18 @@ from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import SequencePool, sequence_pool, sequence_softmax
 from batchwell.models.layers.quaternion import QuaternionConv2d, QuaternionLinear
 from batchwell.models.layers.recurrence import scan
-from batchwell.models.layers.video_pooling import AttentionCluster, AttentionLSTM, MaskedBatchNorm, NeXtVLAD
+from batchwell.models.layers.video_pooling import (
+    AttentionCluster,
+    AttentionLSTM,
+    ClassAttention,
+    MaskedBatchNorm,
+    NeXtVLAD,
+)
 
 __all__ = [
     "AttentionCluster",
     "AttentionLSTM",
+    "ClassAttention",
     "MaskedBatchNorm",
     "MultiLinear",
     "NeXtVLAD",

@@ -1,5 +1,7 @@
 """The published ways to pool one modality's frames into one vector per video."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,6 +9,7 @@ from torch.nn import functional
 from batchwell.batch import Ragged
 from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import sequence_pool, sequence_softmax
+from batchwell.models.modes import precise
 
 
 class AttentionLSTM(nn.Module):
@@ -72,6 +75,27 @@ class NeXtVLAD(nn.Module):
         residuals = weights.mT @ groups - weights.sum(1)[..., None] * self.centres
         pooled: Tensor = self.output_norm(functional.normalize(residuals, dim=2).flatten(1))
         return pooled
+
+
+class ClassAttention(nn.Module):
+    """Attention for each class (Kong et al., 2018). Takes frames `[B, T, width]` and a mask, and gives logits.
+
+    Every frame gives a probability and a weight for each class. A class's probability is their weighted mean.
+    """
+
+    def __init__(self, width: int, num_classes: int) -> None:
+        super().__init__()
+        self.decide, self.attend = nn.Linear(width, num_classes), nn.Linear(width, num_classes)
+        nn.init.constant_(self.decide.bias, -math.log(num_classes))  # most classes are absent from most examples
+
+    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
+        logits, weights = (
+            precise(self.decide(frames)),
+            (precise(self.attend(frames)).sigmoid() + 1e-7) * mask[..., None],
+        )
+        # The weights' sum cancels in the odds, and neither side is found by subtracting from 1.
+        present, absent = ((weights * side.sigmoid()).sum(1) for side in (logits, -logits))
+        return ((present + 1e-30).log() - (absent + 1e-30).log()).to(frames.dtype)
 
 
 class MaskedBatchNorm(nn.Module):

@@ -3,6 +3,16 @@
 from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate
-from batchwell.models.metrics.youtube8m import YouTube8MMetrics
+from batchwell.models.metrics.segments import SegmentMetrics
+from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics
 
-__all__ = ["ActiveUnits", "ErrorRate", "MeanNLL", "PhoneErrorRate", "StandardError", "YouTube8MMetrics"]
+__all__ = [
+    "ActiveUnits",
+    "AudioSetMetrics",
+    "ErrorRate",
+    "MeanNLL",
+    "PhoneErrorRate",
+    "SegmentMetrics",
+    "StandardError",
+    "YouTube8MMetrics",
+]

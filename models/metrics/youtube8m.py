@@ -1,4 +1,8 @@
-"""YouTube-8M's official scores: GAP, Hit@1, PERR and mAP."""
+"""YouTube-8M's official scores (GAP, Hit@1, PERR and mAP), and AudioSet's."""
+
+from collections.abc import Iterator
+from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +17,7 @@ _CLASS_SHIFT = 33
 _MERGED_ENTRIES = 1 << 21
 
 
-def _sortable_bits(scores: Tensor) -> Tensor:
+def sortable_bits(scores: Tensor) -> Tensor:
     """Integers in [0, 2**32) in the same order as the float32 scores."""
     bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     return bits.bitwise_xor_((bits >> 31).bitwise_and_(0x7FFFFFFF)).long().add_(2**31)
@@ -22,7 +26,7 @@ def _sortable_bits(scores: Tensor) -> Tensor:
 def best_classes(scores: Tensor, count: int) -> Tensor:
     """Each row's `count` best classes, best first. Equal scores go to the lower class, on any device."""
     num_classes = scores.shape[1]
-    keys = _sortable_bits(scores).mul_(num_classes).sub_(torch.arange(num_classes, device=scores.device))
+    keys = sortable_bits(scores).mul_(num_classes).sub_(torch.arange(num_classes, device=scores.device))
     return keys.topk(min(count, num_classes)).indices
 
 
@@ -81,7 +85,7 @@ class YouTube8MMetrics(CountingMetric):
         self.first_hits += hits[:, 0].sum()
         self.class_positives += labels.sum(0)
         self.videos += len(labels)
-        packed = (classes << _CLASS_SHIFT) | (_sortable_bits(scores) << 1) | hits
+        packed = (classes << _CLASS_SHIFT) | (sortable_bits(scores) << 1) | hits
         self._keep(packed[:, : self.top_k].flatten().clone())
 
     def _keep(self, part: Tensor) -> None:
@@ -91,24 +95,71 @@ class YouTube8MMetrics(CountingMetric):
             part = torch.cat([self.kept.pop(), part])
         self.kept.append(part)
 
-    def compute(self) -> dict[str, Tensor]:
+    def class_table(self) -> dict[str, list[Any]]:
+        """Each class's number of `positives` and its `ap`, which is None without any. Call it on every rank."""
+        with self.sync_context():
+            positives, precisions = self.class_positives.cpu().numpy(), self._average_precisions(*self._entries())
+        return {"positives": positives.tolist(), "ap": np.where(positives > 0, precisions, None).tolist()}  # type: ignore[call-overload]
+
+    def _entries(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The sorted classes and scores of all kept predictions, and of the true ones."""
         parts = self.kept if isinstance(self.kept, list) else [self.kept]
         kept = np.concatenate([np.empty(0, np.int64), *(part.cpu().numpy() for part in parts)])
         true = np.sort(kept[kept.astype(np.uint8) & 1 == 1] >> 1)
         kept >>= 1
-        positives = self.class_positives.cpu().numpy()
-        per_class = _precision_sums_by_class(kept, true, self.num_classes) / positives.clip(1)
-        pooled = _precision_sum(kept.astype(np.uint32), true.astype(np.uint32))  # the cast drops the class
+        kept.sort()
+        return kept, true
 
+    def _by_class(self, *entries: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.int64], ...]]:
+        borders = np.arange(1, self.num_classes) << (_CLASS_SHIFT - 1)
+        return zip(*(np.split(keys, keys.searchsorted(borders)) for keys in entries), strict=True)
+
+    def _average_precisions(self, kept: NDArray[np.int64], true: NDArray[np.int64]) -> NDArray[np.float64]:
+        sums = np.array([_precision_sum(*pair) for pair in self._by_class(kept, true)])
+        return sums / self.class_positives.cpu().numpy().clip(1)
+
+    def compute(self) -> dict[str, Tensor]:
+        return {
+            name: torch.tensor(value, dtype=torch.float32, device=self.device) for name, value in self._scores().items()
+        }
+
+    def _scores(self) -> dict[str, float]:
+        kept, true = self._entries()
+        positives, per_class = self.class_positives.cpu().numpy(), self._average_precisions(kept, true)
+        pooled = _precision_sum(kept.astype(np.uint32), true.astype(np.uint32))  # the cast drops the class
         videos = max(int(self.videos), 1)
-        scores = {
+        return {
             "gap": pooled / max(positives.sum(), 1),
             "hit_at_1": int(self.first_hits) / videos,
             "perr": (self.hits_by_label_count.cpu().numpy()[1:] / np.arange(1, self.num_classes + 1)).sum() / videos,
             "map": per_class.sum() / max(np.count_nonzero(positives), 1),
             "map_all_classes": per_class.mean(),
         }
-        return {name: torch.tensor(value, dtype=torch.float32, device=self.device) for name, value in scores.items()}
+
+
+class AudioSetMetrics(YouTube8MMetrics):
+    """AudioSet's scores, in which every class of every clip counts. `update` is as in `YouTube8MMetrics`.
+
+    - `map`: the mean of the classes' average precisions.
+    - `auc`: the mean of the areas under the classes' ROC curves.
+    - `d_prime`: the square root of 2 times the normal quantile of `auc`.
+
+    A class is left out of the means if no clip has it, and out of `auc` also if every clip has it. Ties are treated as
+    by scikit-learn. Each clip takes `8 * num_classes` bytes.
+    """
+
+    def __init__(self, num_classes: int = 527) -> None:
+        super().__init__(num_classes, num_classes)
+
+    def _scores(self) -> dict[str, float]:
+        kept, true = self._entries()
+        areas = [_roc_area(*pair) for pair in self._by_class(kept, true) if 0 < len(pair[1]) < len(pair[0])]
+        auc = float(np.mean(areas)) if areas else 0.5
+        return {
+            "map": self._average_precisions(kept, true).sum() / max(int(self.class_positives.count_nonzero()), 1),
+            "auc": auc,
+            "d_prime": 2**0.5 * NormalDist().inv_cdf(min(max(auc, 1e-9), 1 - 1e-9)),
+        }
 
 
 def _precision_sum(ranked: NDArray[np.integer], true: NDArray[np.integer]) -> float:
@@ -118,8 +169,7 @@ def _precision_sum(ranked: NDArray[np.integer], true: NDArray[np.integer]) -> fl
     return float(((len(true) - true.searchsorted(true)) / (len(ranked) - ranked.searchsorted(true))).sum())
 
 
-def _precision_sums_by_class(keys: NDArray[np.int64], true: NDArray[np.int64], num_classes: int) -> NDArray[np.float64]:
-    keys.sort()
-    borders = np.arange(1, num_classes) << (_CLASS_SHIFT - 1)
-    by_class = zip(np.split(keys, keys.searchsorted(borders)), np.split(true, true.searchsorted(borders)), strict=True)
-    return np.array([_precision_sum(*pair) for pair in by_class])
+def _roc_area(ranked: NDArray[np.int64], true: NDArray[np.int64]) -> float:
+    """The share of pairs of a true and a false entry in which the true one scores higher. A tie counts half."""
+    below = (ranked.searchsorted(true, "left") + ranked.searchsorted(true, "right")).sum() / 2
+    return float(below - len(true) ** 2 / 2) / (len(true) * (len(ranked) - len(true)))

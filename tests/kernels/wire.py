@@ -73,7 +73,9 @@ class Writer:
         return self.numbers(2, FIXED32, [struct.pack("<f", self.rng.uniform(-3, 3)) for _ in range(count)])
 
     def bytes(self, size):
-        return self.message([self.field(1, DELIMITED, self.message([self.field(1, DELIMITED, self.rng.randbytes(size))]))])
+        return self.message(
+            [self.field(1, DELIMITED, self.message([self.field(1, DELIMITED, self.rng.randbytes(size))]))]
+        )
 
     def frames(self, make):
         return self.message(self.field(1, DELIMITED, make()) for _ in range(self.rng.randint(0, 3)))

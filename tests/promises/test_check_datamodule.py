@@ -12,17 +12,22 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from batchwell import Ragged, datamodules
 from batchwell.datamodules import BaseDataModule, BatchDataset, FixedSize, Plan, Steps
+from batchwell.synthetic import write_youtube8m
 from batchwell.testing import check_datamodule
 from batchwell.transforms import InputsAndTargets, SortByLength, SpecAugment, Transpose
 from tests.release.cases import DATAMODULES, write_data
 from tests.sequences.samples import TWELVE_SLOTS, random_samples
 from tests.speech.helpers import write_an4
+from tests.youtube8m.shards import write_audioset
 
 TIMIT = DATAMODULES["timit, budget"][1]
 SHIPPED = {
     **DATAMODULES,
     "fashion": ("BinarizedFashionMNIST", DATAMODULES["mnist"][1]),
     "an4": ("AN4", {"data_dir": "data", "download": False, "max_frames": 500}),
+    "audioset": ("AudioSet", {"data_dir": "data/audioset", "val_share": 0.3, "batch_size": 4}),
+    "segments": ("YouTube8MSegments", {"data_dir": "data/segments", "val_share": 0.3, "batch_size": 4}),
+    "videos in windows": ("YouTube8M", {**DATAMODULES["means"][1], "shuffle_window": 2}),
     "timit, augmented": ("TIMIT", {**TIMIT, "train_transforms": [SpecAugment()], "transforms": [SortByLength()]}),
     "timit, pairs": ("TIMIT", {**TIMIT, "device_transforms": [Transpose({"features": [1, 0, 2]}), InputsAndTargets()]}),
     "every kind of slot": ("Slot", {"slots": TWELVE_SLOTS, "train": random_samples(0, 20), "max_frames": 9}),
@@ -35,6 +40,8 @@ SHIPPED = {
 def data(tmp_path_factory):
     folder = write_data(tmp_path_factory.mktemp("shipped"))
     write_an4(folder / "an4")
+    write_audioset(folder / "audioset")
+    write_youtube8m(folder / "segments", level="segment", train_videos=12, val_videos=0, test_videos=3, max_frames=12)
     return folder
 
 

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import batchwell
 from batchwell import models
 from batchwell.datamodules.loading import pipeline, sampler
+from batchwell.models import video_classifier
 from batchwell.transforms import Noise
 from tests.helpers import read_json_lines
 from tests.release import cases
@@ -64,7 +68,17 @@ def test_a_released_run_scores_and_predicts_the_same(run):
 
 
 def test_a_released_run_resumes_in_mid_epoch(run):
-    assert_matches(cases.resume_run(run.name), RESUMED[run.name], 2e-4)
+    # The pins were taken with torch's RMSprop, which was not the recipe's.
+    released_rmsprop = partial(torch.optim.RMSprop, alpha=0.95, eps=1e-5, centered=True)
+    with mock.patch.dict(video_classifier._OPTIMIZERS, rmsprop=released_rmsprop):
+        assert_matches(cases.resume_run(run.name), RESUMED[run.name], 2e-4)
+
+
+@pytest.mark.parametrize("run", ["video-lstm"], indirect=True)
+def test_a_released_run_goes_on_with_paddles_rmsprop(run):
+    resumed = cases.resume_run(run.name)
+    assert resumed["batches"] == RESUMED[run.name]["batches"]
+    assert_matches(resumed["weights"], RESUMED[run.name]["weights"], 0.5)
 
 
 def test_a_released_checkpoint_loads_by_itself(run):

@@ -5,11 +5,13 @@ import numpy as np
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.datamodules.youtube8m import records
 from batchwell.datamodules.youtube8m.paddle_videos import Video
+from batchwell.datamodules.youtube8m.tf_example import Record
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from tests import helpers
 from tests.helpers import ready
 
 GOLDEN = helpers.GOLDEN / "youtube8m"
+CLIP_TIMES = {"start_time_seconds": [30.0], "end_time_seconds": [40.0]}
 
 
 def serialize_video(video):
@@ -82,3 +84,26 @@ def expected_contents(videos):
 
 def served_ids(loader):
     return [name for batch in loader for name in batch["id"]]
+
+
+def audioset_clip(name, labels, frames):
+    record = Record.FromString(records.serialize_video(name, labels, {"audio_embedding": frames}, CLIP_TIMES))
+    record.context.feature["video_id"].CopyFrom(record.context.feature["id"])
+    del record.context.feature["id"]
+    return record.SerializeToString()
+
+
+def write_audioset(folder, codes=("-0", "ab", "Q_"), clips_per_file=8):
+    """Clips of classes 0 to 3, each with a pattern of its own, in AudioSet's layout."""
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(60, 200, (4, 128))
+    for split in ("bal_train", "eval"):
+        for code in codes:
+            frames = [patterns[n % 4] + rng.integers(-50, 50, (10 - n % 3, 128)) for n in range(clips_per_file)]
+            clips = [
+                audioset_clip(f"{code}{split}{n}", [n % 4], each.astype(np.uint8)) for n, each in enumerate(frames)
+            ]
+            write_shard(folder / split / f"{code}.tfrecord", clips)
+    names = 'index,mid,display_name\n0,/m/0,"Speech"\n1,/m/1,"Bell, small"\n2,/m/2,"=Music"\n3,/m/3,"Dog"\n'
+    (folder / "class_labels_indices.csv").write_text(names)
+    return folder

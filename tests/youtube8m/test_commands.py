@@ -21,7 +21,7 @@ def fit(name, corpus):
     main(["fit", "--config", f"youtube8m-{name}", "--data.data_dir", str(corpus), *options.split()])
 
 
-@pytest.mark.parametrize("name", ["lstm", "attention-cluster", "nextvlad", "logistic", "moe"])
+@pytest.mark.parametrize("name", ["lstm", "attention-cluster", "nextvlad", "logistic", "moe", "sample"])
 def test_each_config_fits_and_tests_on_the_synthetic_corpus(corpus, name):
     fit(name, corpus)
     main(["test", "--config", "run/config.yaml"])

@@ -106,14 +106,15 @@ def test_a_vocabulary_is_optional_unless_it_is_named(folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"", "starts with nothing"),
-        (b"My classes\nIndex,Name\n0,a\n", "expected a header"),
+        (b"", "names no class"),
+        (b"My classes\nIndex,Name\n0,a\n", "no title above it"),
+        (b"Number,Name\n0,a\n", "expected a header"),
         (b"Index,Name\n", "names no class"),
         (b"Index,Name\n4,a\n", "line 2: the Index '4' is no class from 0 to 3"),
         (b"Index,Name\n-1,a\n", "line 2: the Index '-1'"),
         (b"Index,Name\n1,a\n1,b\n", "line 3: the Index 1 comes twice"),
-        (b"Index,Name\n1,a, b\n", "line 2 has more cells"),
-        (b'Index,Name\n1,"a\n2,b\n', "is not CSV"),
+        (b"Index,Name\n1,a, b\n", "line 2 has 3 cells"),
+        (b'Index,Name\n1,"a\n2,b\n', "is not valid CSV"),
         (b"Index,Name\n1,caf\xe9\n", "not UTF-8"),
     ],
 )

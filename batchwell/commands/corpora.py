@@ -1,0 +1,44 @@
+"""The commands `synthesize` and `download`, which put a corpus into a folder."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchwell.cli import COMMANDS
+from batchwell.commands.parsing import Parser
+from batchwell.datamodules.youtube8m.download import download_youtube8m
+from batchwell.synthetic.timit import write_timit
+from batchwell.synthetic.youtube8m import write_youtube8m
+
+_CORPORA: dict[str, dict[str, Callable[..., Path]]] = {
+    "synthesize": {"timit": write_timit, "youtube8m": write_youtube8m},
+    "download": {"youtube8m": download_youtube8m},
+}
+
+
+def main(command: str, args: Sequence[str]) -> None:
+    """Runs a corpus's function. Its arguments are the options."""
+    parser = Parser(prog=f"batchwell {command}", description=COMMANDS[command][1])
+    corpora = parser.add_subcommands(dest="corpus")
+    for name, write in _CORPORA[command].items():
+        options = Parser(description=(write.__doc__ or "").splitlines()[0])
+        options.add_argument("folder", type=str, help="Where to write it.")
+        options.add_function_arguments(write, skip={"folder"})
+        corpora.add_subcommand(name, options, help=options.description)
+    config = parser.parse_args(list(args))
+    arguments = config[config.corpus].as_dict()
+    folder = _CORPORA[command][config.corpus](**arguments)
+    print("The shards are there." if command == "download" else "Wrote a synthetic corpus.", "Try it:")
+    print(
+        f"  batchwell fit --config {_config_for(config.corpus, arguments)} --data.data_dir {shlex.quote(str(folder))}"
+    )
+
+
+def _config_for(corpus: str, arguments: dict[str, Any]) -> str:
+    if corpus == "timit":
+        return "timit-ctc"
+    if arguments.get("release") == 2019 or arguments["level"] == "segment":
+        return "youtube8m-segments"
+    config = "youtube8m-sample" if arguments.get("share", 0) < 0.1 else "youtube8m-logistic"
+    return f"{config} --data.num_classes 4716" if arguments.get("release") == 2017 else config

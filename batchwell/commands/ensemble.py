@@ -1,0 +1,117 @@
+"""The command `ensemble`."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from tqdm.auto import tqdm
+
+from batchwell.cli import COMMANDS
+from batchwell.commands.run_folder import RunFolder
+from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
+from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.options import Split
+from batchwell.files import write_whole
+from batchwell.models.video_classifier import VideoClassifier
+from batchwell.models.video_weights import class_ids
+from batchwell.published import IN_TRAINING
+from batchwell.training.record import count_trained_on, record_of
+
+
+class _Member(NamedTuple):
+    name: str
+    model: VideoClassifier
+    data: BaseDataModule
+
+
+def main(command: str, args: Sequence[str]) -> None:
+    """Scores each run and their mean probabilities, in one pass. Each run reads the data with its own options."""
+    epilog = "Flags such as --data.data_dir win over every run's config."
+    parser = argparse.ArgumentParser(f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="The folders of two or more runs.")
+    parser.add_argument("--split", choices=["val", "test"], default="test", help="By default test.")
+    parser.add_argument("--ckpt_path", choices=["last", "best"], default="last", help="By default last.")
+    parser.add_argument("--device", help="Such as cpu or cuda:1; by default a GPU if there is one.")
+    parser.add_argument("--output", type=Path, help="Also save the scores and their protocol as JSON.")
+    options, flags = parse_run_arguments(parser, args)
+    if len({run.expanduser().resolve() for run in options.runs}) < max(len(options.runs), 2):
+        raise ValueError("ensemble takes two or more runs, each once.")
+    members = [_load(run, options, flags) for run in options.runs]
+    scores = _scores(members, options.split)
+    departures = list(dict.fromkeys(each for member in members for each in _departures(member, options.split)))
+
+    width = max(map(len, scores)) + 2
+    print(f"{'':<{width}}" + "".join(f"{metric:>22}" for metric in scores["average"]))
+    for name, values in scores.items():
+        print(f"{name:<{width}}" + "".join(f"{value:>22.4f}" for value in values.values()))
+    for departure in departures:
+        print(f"Not comparable with published scores: {departure}")
+    if options.output:
+        protocol = members[0].data.spec["protocol"] | {"departures": departures, "benchmark": not departures}
+        saved = {"metrics": scores.pop("average"), "protocol": {**protocol, "average_of": scores}}
+        with write_whole(options.output.expanduser()) as path:
+            path.write_text(json.dumps(saved, indent=2, ensure_ascii=False), encoding="utf-8")
+
+
+def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Member:
+    if not (folder := RunFolder(run)).is_run():
+        raise FileNotFoundError(f"{run} is no run's folder.")
+    cli = ModelCLI("ensemble", folder.evaluation_configs([]), flags)
+    model, data = cli.model, cli.datamodule
+    if not isinstance(model, VideoClassifier) or not isinstance(data, BaseDataModule):
+        raise TypeError(f"ensemble needs runs of a VideoClassifier, but {run} holds a {type(model).__name__}.")
+    checkpoint = torch.load(folder.checkpoint_to_evaluate(options.ckpt_path), "cpu", weights_only=True)
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
+    move_model(model.eval(), options.device)
+    data.prepare_split(options.split)
+    data.setup("test" if options.split == "test" else "validate")
+    if model.needs(data.spec) != model.needs(model.require_spec()):
+        raise ValueError(f"The model of {run} was not trained on data of this kind. Use its own data options.")
+    return _Member(str(folder.path.absolute() if run.name == "average" else run), model, data)
+
+
+@torch.inference_mode()
+def _scores(members: Sequence[_Member], split: Split) -> dict[str, dict[str, float]]:
+    def identity(member: _Member) -> tuple[Any, ...]:
+        keys = member.data.example_keys(split)
+        return None if keys is None else keys.tobytes(), class_ids(member.data.spec), member.data.spec.get("task")
+
+    first = members[0]
+    if other := next((member for member in members if identity(member) != identity(first)), None):
+        raise ValueError(
+            f"{first.name} and {other.name} have other examples or classes in their {split} splits. "
+            "Give them the same by flags such as --data.test_files."
+        )
+    batch_size = min(
+        each.data.eval_batch_size or each.data.batch_size or each.data.default_batch_size for each in members
+    )
+    for member in members:
+        member.data.eval_batch_size = batch_size
+    names = [*(member.name for member in members), "average"]
+    metrics = [first.model.new_metrics(first.data.spec).to(first.model.device) for _ in names]
+    loaders = [member.data.loader(split) for member in members]
+    for on_host in tqdm(zip(*loaders, strict=True), "Scoring", len(loaders[0]), unit="batch", delay=1, leave=False):
+        batches = move_data_to_device(on_host, first.model.device)
+        probabilities = [member.model.probabilities(batch) for member, batch in zip(members, batches, strict=True)]
+        for metric, values in zip(metrics, [*probabilities, torch.stack(probabilities).mean(0)], strict=True):
+            first.model.update_scores(metric, values, batches[0])
+    return {
+        name: {f"{split}/{score}": float(value) for score, value in metric.compute().items()}
+        for name, metric in zip(names, metrics, strict=True)
+    }
+
+
+def _departures(member: _Member, split: Split) -> list[str]:
+    departures = list(member.data.spec["split_departures"][split])
+    keys = member.data.example_keys(split)
+    if keys is not None and (count := count_trained_on(member.model, keys)):
+        departures.append(f"{member.name} was trained on at least {count:,} of the examples that are scored.")
+    if member.data.spec.get("task") == "videos" and (top_k := member.model.hparams["top_k"]) != 20:
+        departures.append(f"top_k is {top_k}, and the benchmark's is 20.")
+    in_training = (each for stage in record_of(member.model)["stages"] for each in stage["departures"])
+    return departures + [IN_TRAINING + each for each in in_training if each not in departures]

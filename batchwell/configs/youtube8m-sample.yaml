@@ -1,0 +1,12 @@
+# A partial download of YouTube-8M's mean features, logistic regression; minutes on a CPU.
+data:
+  class_path: batchwell.datamodules.YouTube8MDataModule
+  init_args:
+    batch_size: 256
+model:
+  class_path: batchwell.models.VideoClassifier
+  init_args:
+    encoder: logistic
+    learning_rate: 0.03
+trainer:
+  max_epochs: 15

@@ -1,0 +1,77 @@
+"""AudioSet's embeddings (Gemmeke et al., 2017; Google, CC BY 4.0), which are YouTube-8M's records with audio alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from batchwell.datamodules.options import Split
+from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
+from batchwell.datamodules.youtube8m.options import Files, ShardOptions
+from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RecordKind
+from batchwell.datamodules.youtube8m.shards import locate
+
+_ARCHIVE = "https://storage.googleapis.com/us_audioset/youtube_corpus/v1/features/features.tar.gz"
+_ARCHIVE_FOLDER = "audioset_v1_embeddings"
+_NUM_CLASSES = 527
+_BALANCED, _UNBALANCED, _EVALUATION = 22_160, 2_041_789, 20_371
+
+
+class AudioSetDataModule(YouTube8MDataModule):
+    """AudioSet's ten-second clips as Google's embeddings, one per second, with 527 classes.
+
+    A batch holds `audio`, float32 `[B, T, 128]` padded with 0, with `audio_lengths` and `audio_mask`; `labels`, float32
+    multi-hot `[B, 527]`, except in predict; `id`, the YouTube video's; and `index`.
+
+    Args:
+        data_dir: The folder or URL that holds `bal_train` and `eval`, or `audioset_v1_embeddings` with those in it,
+            and `class_labels_indices.csv` for the names.
+        train_files: Folders, globs or files. `["bal_train", "unbal_train"]` gives all two million clips.
+        val_files: Files to validate on, in place of a share of training.
+        val_share: About this share of the training clips is held out, always the same ones. None is published.
+        test_files: The files that are scored.
+        predict_files: The files to predict.
+    """
+
+    dataset_name = "AudioSet"
+    task = "clips"
+    vocabulary_names = ("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv")
+    ways_to_get_shards = f"They are in {_ARCHIVE}"
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        train_files: Files = "bal_train",
+        val_files: Files = None,
+        val_share: float = 0.05,
+        test_files: Files = "eval",
+        predict_files: Files = "eval",
+        **options: Unpack[ShardOptions],
+    ) -> None:
+        super().__init__(
+            data_dir,
+            train_files=train_files,
+            val_files=val_files,
+            val_share=val_share,
+            test_files=test_files,
+            predict_files=predict_files,
+            num_classes=_NUM_CLASSES,
+            **options,
+        )
+        self.wanted = {"audio": ("audio_embedding", AUDIO_WIDTH)}
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        for of_youtube8m in ("level", "release", "features", "num_segments"):
+            del described["protocol"][of_youtube8m]
+        return described
+
+    def _root(self) -> str:
+        unpacked = locate(self.data_dir, _ARCHIVE_FOLDER)
+        return unpacked if self.storage.info(unpacked) else self.data_dir
+
+    def _published_sizes(self, split: Split) -> Sequence[int]:
+        return {"train": [_BALANCED, _UNBALANCED, _BALANCED + _UNBALANCED], "predict": []}.get(split, [_EVALUATION])
+
+    def _release_departures(self, kind: RecordKind) -> list[str]:
+        return []

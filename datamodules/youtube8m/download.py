@@ -1,0 +1,207 @@
+"""Downloading YouTube-8M's shards, by the plans that Google publishes beside them."""
+
+import hashlib
+import logging
+import math
+import re
+import string
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+import requests
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from batchwell.arguments import one_of, whole_number
+from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, may_pass
+from batchwell.datamodules.storage.retries import tries
+
+log = logging.getLogger(__name__)
+
+_STORAGE = "https://storage.googleapis.com"
+_SPLITS = ("train", "validate", "test")
+_MIRRORS = ("us", "eu", "asia")
+_CODE_CHARACTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
+_MAX_SHARD_BYTES = 8 << 30  # a real one has at most about 0.5 GB
+_FIRST_WAIT_S = 1.0
+
+_Result = TypeVar("_Result")
+
+
+class _Shard(NamedTuple):
+    url: str
+    md5: str
+    path: Path
+
+
+def download_youtube8m(
+    folder: str | Path,
+    *,
+    release: Literal[2017, 2018, 2019] = 2018,
+    level: Literal["video", "frame"] | None = None,
+    split: Literal["train", "validate", "test"] | list[Literal["train", "validate", "test"]] | None = None,
+    mirror: str = "us",
+    share: float = 1.0,
+    num_threads: int = 8,
+) -> Path:
+    """Downloads YouTube-8M's shards, and returns the folder.
+
+    Each is checked against its MD5 and saved by its number, since Google's names collide on a case-insensitive disk.
+    Run it again after a failure or a kill: it keeps the finished shards, and continues the others.
+
+    Args:
+        folder: Where to save them. Give each release and level a folder of its own.
+        release: 2019 is the segments.
+        level: By default `video`, which is 31 GB in all against 1.5 TB. 2019 has only `frame`.
+        split: One or several; by default those that have labels.
+        mirror: `us`, `eu`, `asia`, or the URL of a copy that has Google's folders.
+        share: Take only this share of each split's shards, from the first.
+        num_threads: How many shards to fetch at once.
+    """
+    version = {2017: 1, 2018: 2, 2019: 3}[one_of("release", release, (2017, 2018, 2019))]
+    levels: tuple[str, ...]
+    splits: tuple[str, ...]
+    levels, splits = (("frame",), ("validate", "test")) if release == 2019 else (("video", "frame"), _SPLITS)
+    level_name = one_of(f"level, in {release},", level or levels[0], levels) + "_level" * (release == 2017)
+    chosen = [split] if isinstance(split, str) else split or splits[:-1]
+    if not 0 < share <= 1:
+        raise ValueError(f"share must be above 0 and at most 1, but got {share}.")
+    if mirror not in _MIRRORS and not mirror.startswith(("http://", "https://")):
+        raise ValueError(f"mirror must be {', '.join(_MIRRORS)} or a URL, but got {mirror!r}.")
+    whole_number("num_threads", num_threads)
+    hosts = (f"{_STORAGE}/data.yt8m.org", f"{_STORAGE}/{mirror}.data.yt8m.org")
+    plan_host, shard_host = hosts if mirror in _MIRRORS else [mirror.rstrip("/")] * 2
+
+    root, shards = Path(folder).expanduser(), []
+    for name in dict.fromkeys(one_of(f"split, in {release},", each, splits) for each in chosen):
+        plan = _read_plan(f"{plan_host}/{version}/download_plans/{level_name}_{name}.json", name, release)
+        for number, (file, md5) in sorted(plan.items())[: math.ceil(round(share * len(plan), 6))]:
+            url = f"{shard_host}/{version}/{level_name}/{name}/{file}"
+            shards.append(_Shard(url, md5, root / f"{name}{number:04d}.tfrecord"))
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(root / ".download.lock", timeout=0):
+            _fetch_all(shards, num_threads)
+    except Timeout:
+        raise FileExistsError(f"Another download is running in {root}. Wait for it.") from None
+    return root
+
+
+def _read_plan(url: str, split: str, release: int) -> dict[int, tuple[str, str]]:
+    """Each shard's name and MD5, by its number. Only the number goes into a path."""
+
+    def fetch() -> requests.Response:
+        response = requests.get(url, timeout=TIMEOUT_S)
+        response.raise_for_status()
+        return response
+
+    try:
+        response = _with_retries(fetch)
+    except OSError as error:
+        raise OSError(f"Cannot fetch the download plan {url}: {failure_reason(error)}.") from error
+    try:
+        files = dict(response.json()["files"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{url} is no download plan: expected JSON with the entry 'files'.") from error
+    characters, plan = _CODE_CHARACTERS + "-_" * (release == 2017), {}
+    pattern = re.compile(rf"{split}(?:([{re.escape(characters)}]{{2}})|([0-9]{{4}}))\.tfrecord")
+    for name, md5 in files.items():
+        if not (match := pattern.fullmatch(str(name))) or not re.fullmatch("[0-9a-fA-F]{32}", str(md5)):
+            raise ValueError(
+                f"The plan {url} lists {name!r:.80}; expected a name such as {split}aA.tfrecord and its MD5."
+            )
+        code = match[1]
+        number = characters.index(code[0]) * len(characters) + characters.index(code[1]) if code else int(match[2])
+        if number in plan:
+            raise ValueError(f"The plan {url} lists shard {number} twice, as {plan[number][0]} and {name}.")
+        plan[number] = (name, md5.lower())
+    if not plan:
+        raise ValueError(f"The plan {url} lists no shard.")
+    return plan
+
+
+def _fetch_all(shards: list[_Shard], num_threads: int) -> None:
+    stop, pool = threading.Event(), ThreadPoolExecutor(num_threads)
+    try:
+        present = [shard for shard in shards if shard.path.exists()]
+        digests = tqdm(pool.map(_md5, (each.path for each in present)), "Checking", len(present), unit="shard", delay=1)
+        for shard, md5 in zip(present, digests, strict=True):
+            if md5 != shard.md5:
+                raise FileExistsError(
+                    f"{shard.path} is there already, and is not this plan's shard. If it is of another release or "
+                    "level, use another folder. If it is damaged, remove it."
+                )
+        missing = sorted({*shards} - {*present})
+        if not missing:
+            return
+        total = _size(missing[0].url) * len(missing)
+        about = f", about {tqdm.format_sizeof(total, 'B')}" if total else ""
+        log.info("Downloading %d shard(s)%s; %d are there already.", len(missing), about, len(present))
+        with tqdm(desc="Downloading", total=total or None, unit="B", unit_scale=True) as bar:
+            failures = list(filter(None, pool.map(lambda shard: _fetch(shard, bar.update, stop), missing)))
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+    if failures:
+        raise OSError(
+            f"Could not download {failures[0]}. The finished shards are kept: run the command again to go on, "
+            "or choose another mirror."
+        )
+
+
+def _fetch(shard: _Shard, advance: Callable[[int], object], stop: threading.Event) -> str | None:
+    """Returns why the shard could not be had, if so. The others then stop, as the mirror is likely to fail them too."""
+    partial = shard.path.with_name(f".{shard.path.stem}.{shard.md5[:8]}.partial")
+
+    def attempt() -> None:
+        have = partial.stat().st_size if partial.exists() else 0
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+        with requests.get(shard.url, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
+            if not (have and response.status_code == 416):  # which says that nothing is left to send
+                response.raise_for_status()
+                with partial.open("ab" if response.status_code == 206 else "wb") as file:
+                    for chunk in response.iter_content(1 << 16):
+                        if stop.is_set():
+                            return
+                        advance(file.write(chunk))
+                        if file.tell() > _MAX_SHARD_BYTES:
+                            break
+        if _md5(partial) != shard.md5:
+            partial.unlink()
+            raise ValueError("wrong MD5")
+        partial.replace(shard.path)
+
+    try:
+        if not stop.is_set():
+            _with_retries(attempt)
+    except (OSError, ValueError) as error:
+        stop.set()
+        return f"{shard.url}: {failure_reason(error)}"
+    return None
+
+
+def _with_retries(action: Callable[[], _Result]) -> _Result:
+    for _ in tries(_FIRST_WAIT_S):
+        try:
+            return action()
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and not may_pass(error):
+                raise
+            failure = error
+    raise failure
+
+
+def _size(url: str) -> int:
+    try:
+        response = requests.head(url, timeout=TIMEOUT_S, allow_redirects=True)
+        return int(response.headers.get("Content-Length", 0)) if response.ok else 0
+    except (OSError, ValueError):
+        return 0
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

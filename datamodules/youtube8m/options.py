@@ -1,0 +1,76 @@
+"""The options that YouTube-8M shares with the datasets in its format."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from batchwell.arguments import whole_number
+from batchwell.datamodules.options import LoaderOptions
+from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, Wanted
+from batchwell.plain import without_numpy
+
+Files = str | list[str] | None
+Sampling = Literal["shuffle", "balanced"]
+
+_OTHER_FIELDS = ("id", "index", "labels", "rated")
+
+
+class ShardOptions(LoaderOptions, total=False):
+    """The keyword arguments of `YouTube8MDataModule`, for subclasses to forward.
+
+    Args:
+        dequantize: Whether frames of bytes become floats.
+        pad: Whether frames are padded. If not, they are `Ragged`.
+        vocabulary: The CSV file of class names, if it is not the usual one in `data_dir`.
+        classes: Keep only these classes, by number or name.
+        keep_negatives: Whether examples that have none of `classes` stay.
+        sampling: `balanced` draws training examples so that each class has the same total weight.
+        sample_weights: Draw training examples by these weights, or by those of a `.npy` file.
+        shuffle_window: Shuffle training within windows of this many shards, which are read whole.
+        skip_corrupt: Verify every record while indexing, and leave out and report the bad ones.
+        storage_options: Keyword arguments for the fsspec file system of URLs.
+    """
+
+    dequantize: bool
+    pad: bool
+    vocabulary: str | Path | None
+    classes: list[int | str] | None
+    keep_negatives: bool
+    sampling: Sampling
+    sample_weights: list[float] | str | Path | None
+    shuffle_window: int | None
+    skip_corrupt: bool
+    storage_options: dict[str, Any] | None
+
+
+def file_entries(files: str | Path | Sequence[str | Path] | None) -> list[str]:
+    """The entries of an option such as `train_files`."""
+    return [str(entry) for entry in ([files] if isinstance(files, str | Path) else without_numpy(files) or [])]
+
+
+def wanted_features(features: str | Sequence[str] | Mapping[str, int] | None) -> Wanted:
+    """What the option `features` asks of the records."""
+    if features is None:
+        return PUBLISHED_FEATURES
+    names = [features] if isinstance(features, str) else list(features)
+    if not names or len({*names}) < len(names) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"features takes one or more distinct names, or names with widths, but got {features!r}.")
+    if taken := [name for name in names if name in _OTHER_FIELDS]:
+        raise ValueError(f"A feature cannot be named {taken[0]!r}, as a batch has that field already.")
+    if isinstance(features, Mapping):
+        return {name: (name, whole_number(f"The width of {name}", width)) for name, width in features.items()}
+    return {name: (name, None) for name in names}
+
+
+def class_numbers(classes: Sequence[int | str], names: Sequence[str] | None, num_classes: int) -> list[int]:
+    """The numbers that the option `classes` stands for."""
+    numbers = []
+    for each in classes:
+        found = [each] if not isinstance(each, str) else [n for n, name in enumerate(names or ()) if name == each]
+        if len(found) != 1 or whole_number("A class", found[0], 0) >= num_classes:
+            known = "a name that is in the vocabulary once" if names else "a name, given a vocabulary"
+            raise ValueError(f"classes holds {each!r}; expected a number from 0 to {num_classes - 1}, or {known}.")
+        numbers.append(int(found[0]))
+    if not numbers or len({*numbers}) < len(numbers):
+        raise ValueError(f"classes must name one or more classes, each once, but is {list(classes)!r:.200}.")
+    return numbers
