@@ -72,11 +72,14 @@ class SequenceClassifier(ReferenceModel):
         field, slots = self.field(spec, self.input_slot), spec.get("slots", {})
         items, label = slots.get(self.input_slot), slots.get(self.label_slot)
         if items is None or not items["levels"]:
-            raise ValueError(f"input_slot={self.input_slot!r} must name a slot with levels=1 or 2, but it is {items}.")
+            raise ValueError(
+                f"input_slot={self.input_slot!r} must name a slot with levels=1 or 2, or a text slot with a split, "
+                f"but it is {items}."
+            )
         if label is None or label["kind"] != "index" or label["levels"]:
             raise ValueError(
-                f"label_slot={self.label_slot!r} must name an index slot with levels=0, but it is {label}. "
-                f"The slots are {', '.join(slots)}."
+                f"label_slot={self.label_slot!r} must name a category, or an index slot with levels=0, but it is "
+                f"{label}. The slots are {', '.join(slots)}."
             )
         dim = items["dim"] if items["kind"] == "index" else math.prod(field["shape"][items["levels"] :])
         return {"input kind": items["kind"], "input dim": dim, "classes": label["dim"]}
@@ -127,9 +130,13 @@ class SequenceClassifier(ReferenceModel):
     def test_step(self, batch: Batch) -> None:
         self._score("test", batch, self.test_loss, self.test_accuracy)
 
-    def predict_step(self, batch: Batch) -> dict[str, Tensor]:
+    def predict_step(self, batch: Batch) -> dict[str, Any]:
+        """The best class as `prediction`, its `name` if the label is a category, and all `probabilities`."""
         probabilities = self(batch).float().softmax(dim=1)
-        return {"prediction": probabilities.argmax(dim=1), "probabilities": probabilities}
+        best = probabilities.argmax(dim=1)
+        classes = self.require_spec().get("vocabularies", {}).get(self.label_slot)
+        names = {"name": [classes["symbols"][number] for number in best.tolist()]} if classes else {}
+        return {"prediction": best, **names, "probabilities": probabilities}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"])

@@ -25,6 +25,8 @@ class Collate:
 
     def __init__(self, slots: Slots, transforms: Sequence[Transform] | None = None) -> None:
         self.slots = parse_slots(slots)
+        if named := [name for name, slot in self.slots.items() if slot.has_vocabulary]:
+            raise ValueError(f"The slot {named[0]!r} needs a vocabulary, and Collate keeps none. Use SlotDataModule.")
         self.transforms = Compose(transforms) if transforms else None
 
     def __call__(self, samples: Sequence[Any]) -> Any:

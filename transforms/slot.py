@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
+from pathlib import PurePath
 from typing import Any, Literal, TypeAlias, get_args
 
-from batchwell.arguments import one_of
+import numpy as np
 
-SlotKind = Literal["dense", "index", "sparse_binary", "sparse_float", "text"]
+from batchwell.arguments import one_of, whole_number
+
+SlotKind = Literal["dense", "index", "sparse_binary", "sparse_float", "text", "category"]
+Splitting = Literal["words", "whitespace", "characters"]
+
+INTEGER_FIELDS = ("kind", "dim", "levels", "shape")
 
 
 @dataclass(frozen=True)
@@ -18,25 +24,41 @@ class Slot:
     Args:
         kind: What one item is. ``dense``: numbers, kept as float32. ``index``: a whole number below ``dim``.
             ``sparse_binary``: a list of columns. ``sparse_float``: a list of (column, value) pairs. ``text``: a string,
-            such as an id, which passes through.
+            which passes through unless it has a ``split``. ``category``: the name of a class.
         dim: The width of a dense or sparse item, or the number of values that an index can take.
         levels: 0 for one item, 1 for a sequence of items, 2 for a sequence of sequences.
         shape: The shape of a dense item that is no vector: ``(3, 32, 32)`` for an image, ``()`` for a single number.
+        split: Cuts a text into symbols, which become a sequence of indices: ``words`` and each punctuation mark, the
+            parts between ``whitespace``, or ``characters``.
+        lowercase: Whether a text is put in lower case before it is split.
+        vocabulary: The symbols or class names in order, or a file with one per line. By default they come from the
+            training split.
+        min_count: How often training must have a symbol for it to enter the vocabulary.
+        max_size: The most symbols in the vocabulary, ``unknown`` included.
+        unknown: The symbol that stands for all others.
     """
 
     kind: SlotKind
     dim: int | None = None
     levels: int = 0
     shape: tuple[int, ...] | None = None
+    split: Splitting | None = None
+    lowercase: bool = False
+    vocabulary: str | list[str] | None = field(default=None, hash=False)
+    min_count: int = 1
+    max_size: int | None = None
+    unknown: str = "<unk>"
 
     def __post_init__(self) -> None:
         one_of("kind", self.kind, get_args(SlotKind))
         one_of("levels", self.levels, (0, 1, 2))
         if self.shape is not None and self.kind != "dense":
             raise ValueError(f"Only a dense slot has a shape, and this one is {self.kind}.")
-        if self.kind == "text" and (self.dim is not None or self.levels):
-            raise ValueError("A text slot holds one string, and takes neither dim nor levels.")
-        if self.kind != "text" and self.dim is None and self.shape is None:
+        if self.kind in ("text", "category") and (self.dim is not None or self.levels):
+            way = " To make a sequence of it, give it a split, such as 'words'." * (self.kind == "text")
+            raise ValueError(f"A {self.kind} slot holds one string, and takes neither dim nor levels.{way}")
+        self._check_vocabulary_options()
+        if self.kind not in ("text", "category") and self.dim is None and self.shape is None:
             raise ValueError(f"A slot of kind {self.kind} needs a dim{' or a shape' * (self.kind == 'dense')}.")
         # Stored as plain numbers, since a checkpoint refuses NumPy's.
         object.__setattr__(self, "levels", int(self.levels))
@@ -46,6 +68,36 @@ class Slot:
             object.__setattr__(self, "shape", tuple(map(_size, self.shape)))
             if self.dim not in (None, math.prod(self.shape)):
                 raise ValueError(f"The shape {self.shape} does not hold dim={self.dim} numbers. Give only one of them.")
+
+    @property
+    def has_vocabulary(self) -> bool:
+        """Whether its strings become indices."""
+        return self.kind == "category" or self.split is not None
+
+    def as_indices(self, dim: int) -> "Slot":
+        """The slot that one with a vocabulary of this size becomes."""
+        return Slot("index", dim, levels=int(self.kind == "text"))
+
+    def _check_vocabulary_options(self) -> None:
+        one_of("split", self.split, (None, *get_args(Splitting)))
+        given = [
+            each.name
+            for each in fields(self)[len(INTEGER_FIELDS) :]
+            if np.any(getattr(self, each.name) != each.default)
+        ]
+        allowed = given if self.kind == "text" and self.split else ["vocabulary"] * (self.kind == "category")
+        if wrong := [name for name in given if name not in allowed]:
+            raise ValueError(
+                f"{wrong[0]} belongs to a text slot that has a split, and this is a plain {self.kind} slot."
+            )
+        if self.vocabulary is not None and {"min_count", "max_size"} & {*given}:
+            raise ValueError("min_count and max_size choose symbols from training, and vocabulary is given. Keep one.")
+        object.__setattr__(self, "min_count", whole_number("min_count", self.min_count))
+        if self.max_size is not None:
+            object.__setattr__(self, "max_size", whole_number("max_size", self.max_size, 2))
+        if self.vocabulary is not None:
+            is_file = isinstance(self.vocabulary, str | PurePath)
+            object.__setattr__(self, "vocabulary", str(self.vocabulary) if is_file else [*map(str, self.vocabulary)])
 
     @property
     def item_shape(self) -> tuple[int, ...]:
@@ -67,7 +119,7 @@ def parse_slots(slots: Slots) -> dict[str, Slot]:
         except ValueError as error:
             raise ValueError(f"Slot {name!r}: {error}") from None
         except TypeError:
-            keys = ", ".join(field.name for field in fields(Slot))
+            keys = ", ".join(each.name for each in fields(Slot))
             raise TypeError(
                 f"Slot {name!r}: expected a Slot, or a mapping with keys of {keys}; got {slot!r}."
             ) from None

@@ -43,12 +43,15 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields each value of a JSON Lines file, with its line number."""
-    for number, line in read_lines(path):
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise ValueError(
-                f"{path}, line {number} is not valid JSON ({reason}). JSON Lines holds one whole value per line."
-            ) from error
-        yield number, value
+    return ((number, parse_json_line(path, number, line)) for number, line in read_lines(path))
+
+
+def parse_json_line(path: Path, number: int, line: str) -> Any:
+    """The value on one line of a JSON Lines file."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise ValueError(
+            f"{path}, line {number} is not valid JSON ({reason}). JSON Lines holds one whole value per line."
+        ) from error

@@ -1,9 +1,11 @@
-"""Where `SlotDataModule` finds its examples: in a JSON Lines file, or in a dataset of the user's."""
+"""Checking and collating the examples of a split: a file's once, and those of a user's dataset batch by batch."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,19 +13,21 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from batchwell.batch import Batch
-from batchwell.datamodules.formats.text import read_json_lines
-from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.batch import Batch, Ragged, select_examples
+from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.options import Split
-from batchwell.datamodules.slots.cache import slot_keys
+from batchwell.datamodules.slots.cache import write_columns
+from batchwell.datamodules.slots.dataset import SlotDataset
+from batchwell.datamodules.slots.files import ID, from_cell, match_columns, place_in, read_pieces
+from batchwell.datamodules.slots.symbols import SymbolCounter
 from batchwell.datamodules.storage.cache import digest
 from batchwell.offsets import offsets_at
 from batchwell.transforms.collate import collate_samples
 from batchwell.transforms.slot import Slot
 
-_CHUNK = 512  # examples held as Python objects at once
 _NUM_PROBES = 8
+_TEXT = Slot("text")
 
 
 class Examples(Protocol):
@@ -34,28 +38,95 @@ class Examples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def collate_json_lines(path: Path, slots: Mapping[str, Slot], *, partial: bool) -> Iterator[Batch]:
-    """Yields a file's examples in checked batches. With `partial`, slots that the first one lacks are left out."""
-    lines, is_first = read_json_lines(path), True
-    while chunk := list(islice(lines, _CHUNK)):
-        numbers, samples = zip(*chunk, strict=True)
-        slots = _slots_present_in(slots, samples[0]) if partial and is_first else slots
-        yield collate_samples(slots, samples, place=f"{path}, line", numbers=numbers)
-        is_first = False
-    if is_first:
-        raise ValueError(f"{path} holds no examples. Expected one JSON object per line, with the keys {list(slots)}.")
+class Collator:
+    """Collates a split's examples, with the slots that have a vocabulary still as strings.
+
+    To predict, it leaves out the slots that the first example lacks or has a placeholder in, and adds its `id`. A
+    placeholder in a later example's label becomes -1, or "" for a name.
+    """
+
+    def __init__(self, slots: Mapping[str, Slot], first: Any, place: str, *, predicts: bool) -> None:
+        self.names, self.place, self.predicts = list(slots), place, predicts
+        given = self._as_mapping(first) if predicts else None
+        if isinstance(given, Mapping):
+            kept = {name: slot for name, slot in slots.items() if name in given and not _is_absent(slot, given[name])}
+            has_id = ID not in slots and isinstance(given.get(ID), str | Real)
+            slots = (kept or dict(slots)) | ({ID: _TEXT} if has_id else {})
+        self.slots = dict(slots)
+        self.counters = {name: SymbolCounter(slot) for name, slot in slots.items() if slot.has_vocabulary}
+
+    def __call__(self, samples: Sequence[Any], numbers: Sequence[int]) -> Batch:
+        slots = {name: _TEXT if slot.has_vocabulary else slot for name, slot in self.slots.items()}
+        unknown: dict[str, list[int]] = {}
+        if self.predicts or self.counters:
+            samples = [self._tidied(sample, row, unknown) for row, sample in enumerate(samples)]
+        batch = collate_samples(slots, samples, place=self.place, numbers=numbers)
+        for name, rows in unknown.items():
+            if not self.predicts:
+                raise ValueError(f"{self.place} {numbers[rows[0]]}, slot {name!r}: the class is missing.")
+            if slots[name].kind == "index":
+                batch[name][rows] = -1
+        return batch
+
+    def encode(self, batch: Batch, numbers: Sequence[int]) -> Batch:
+        """The slots that have a vocabulary, in the split's own numbers. Call it once for each example."""
+        return {name: counter.encode(batch[name], numbers) for name, counter in self.counters.items()}
+
+    def _as_mapping(self, sample: Any) -> Any:
+        is_tuple = isinstance(sample, tuple | list) and len(sample) <= len(self.names)
+        return dict(zip(self.names, sample, strict=False)) if is_tuple else sample
+
+    def _tidied(self, sample: Any, row: int, unknown: dict[str, list[int]]) -> Any:
+        if not isinstance(sample := self._as_mapping(sample), Mapping):
+            return sample
+        tidied = dict(sample)
+        for name, slot in self.slots.items():
+            value = sample.get(name)
+            if slot.kind == "category" and (name in sample or self.predicts) and _is_blank(value):
+                tidied[name] = ""
+                unknown.setdefault(name, []).append(row)
+            elif slot.kind == "index" and self.predicts and not slot.levels and _is_absent(slot, value):
+                tidied[name] = 0
+                unknown.setdefault(name, []).append(row)
+            elif name in sample and (slot.has_vocabulary or (name == ID and slot.kind == "text")):
+                tidied[name] = _as_text(value)
+        return tidied
 
 
-class CollatedDataset(BatchDataset):
-    """A user's dataset, collated batch by batch. `lengths` costs a pass over it, made only if `length_slot` is set."""
+def cache_file(folder: Path, path: Path, slots: Mapping[str, Slot], *, predicts: bool) -> None:
+    """Checks a file's examples and stores them in `folder`."""
+    pieces = read_pieces(path, slots)
+    if (first := next(pieces, None)) is None:
+        raise ValueError(f"{path} holds no examples. Expected one per line or row, with the fields {list(slots)}.")
+    collator = Collator(slots, first.samples[0], place_in(path), predicts=predicts)
+
+    def batches() -> Iterator[Batch]:
+        for numbers, samples in chain([first], pieces):
+            batch = collator(samples, numbers)
+            yield batch | collator.encode(batch, numbers)
+
+    write_columns(folder, batches(), collator.counters)
+
+
+class CollatedDataset(SlotDataset):
+    """A user's dataset or table, collated batch by batch. It is read through once if symbols or lengths are needed."""
 
     def __init__(
         self, examples: Examples, slots: Mapping[str, Slot], split: Split, length_slot: str | None = None
     ) -> None:
         if not len(examples):
             raise ValueError(f"The {split} dataset is empty. Leave the option out if there is no such split.")
-        self.examples, self.split = examples, split
-        self.slots = _slots_present_in(slots, examples[0]) if split == "predict" else slots
+        self.examples = _frame_rows(examples, slots) if _is_data_frame(examples) else examples
+        # A Hugging Face dataset stores a class as its number.
+        features = getattr(examples, "features", None)
+        columns = {name: features.get(name) for name in slots} if isinstance(features, Mapping) else {}
+        self._class_names = {
+            name: column.names
+            for name, column in columns.items()
+            if slots[name].kind == "category" and hasattr(column, "names")  # type: ignore[union-attr]
+        }
+        place = f"The {split} split, example"
+        self._collator = Collator(slots, self._fetch([0])[0], place, predicts=split == "predict")
         probe = self._probe()
         self._fingerprint = probe if probe == self._probe() else ""
         if not self._fingerprint:
@@ -64,10 +135,11 @@ class CollatedDataset(BatchDataset):
                 "nor resumed exactly. Move its random steps to train_transforms, where PerExample seeds them.",
                 stacklevel=2,
             )
-        if length_slot is not None and length_slot in self.slots:
-            chunks = np.split(np.arange(len(self)), range(_CHUNK, len(self), _CHUNK))
-            starts = (offsets_at(self.read(chunk)[length_slot].offsets, 0) for chunk in chunks)
-            self.lengths = torch.cat([offsets.diff() for offsets in starts]).numpy()
+        self._encoded: Batch = {}
+        if self._collator.counters or length_slot in self._collator.slots:
+            self._read_through(length_slot)
+        symbols = {name: counter.symbols() for name, counter in self._collator.counters.items()}
+        super().__init__(self._collator.slots, symbols, place)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -79,23 +151,88 @@ class CollatedDataset(BatchDataset):
     @cached_property
     def example_keys(self) -> Keys | None:
         if isinstance(self.examples, list):
-            return slot_keys(self)
+            return self.content_keys()
         # Reading a whole dataset may take hours, so only the very same one is recognised.
         return row_keys(self._fingerprint, np.arange(len(self))) if self._fingerprint else None
 
-    def read(self, indices: Indices) -> Batch:
-        numbers = indices.tolist()
+    def read_own(self, indices: Indices) -> Batch:
+        rows = torch.from_numpy(indices)
+        return self._collate(indices) | {name: select_examples(field, rows) for name, field in self._encoded.items()}
+
+    def _fetch(self, numbers: list[int]) -> Sequence[Any]:
         fetch_many = getattr(self.examples, "__getitems__", None)
         samples = fetch_many(numbers) if fetch_many else [self.examples[number] for number in numbers]
-        return collate_samples(self.slots, samples, place=f"The {self.split} split, example", numbers=numbers)
+        for name, names in self._class_names.items():
+            samples = [each | {name: None if each[name] in (None, -1) else names[each[name]]} for each in samples]
+        return samples
+
+    def _collate(self, indices: Indices) -> Batch:
+        return self._collator(self._fetch(indices.tolist()), indices.tolist())
+
+    def _read_through(self, length_slot: str | None) -> None:
+        parts, lengths = [], []
+        for indices in self.pieces(self._collate(np.zeros(1, np.int64))):
+            batch = self._collate(indices)
+            parts.append(self._collator.encode(batch, indices.tolist()))
+            if length_slot in batch:
+                lengths.append(offsets_at((batch | parts[-1])[length_slot].offsets, 0).diff())
+        self.lengths = torch.cat(lengths).numpy() if lengths else None
+        self._encoded = {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
     def _probe(self) -> str:
-        batch = self.read(np.linspace(0, len(self) - 1, _NUM_PROBES).astype(np.int64))
-        leaves = tree_leaves(batch)
+        leaves = tree_leaves(self._collate(np.linspace(0, len(self) - 1, _NUM_PROBES).astype(np.int64)))
         return digest(*(leaf.numpy().tobytes() if torch.is_tensor(leaf) else ascii(leaf).encode() for leaf in leaves))
 
 
-def _slots_present_in(slots: Mapping[str, Slot], sample: Any) -> Mapping[str, Slot]:
-    if isinstance(sample, tuple | list):
-        sample = dict(zip(slots, sample, strict=False))
-    return {name: slot for name, slot in slots.items() if isinstance(sample, Mapping) and name in sample} or slots
+def _joined(fields: list[Any]) -> Any:
+    if not isinstance(fields[0], Ragged):
+        return torch.cat(fields)
+    return Ragged.from_lengths(
+        torch.cat([each.values for each in fields]), torch.cat([each.lengths for each in fields])
+    )
+
+
+def _is_data_frame(examples: object) -> bool:
+    return hasattr(examples, "iloc") and hasattr(examples, "columns")
+
+
+def _frame_rows(frame: Any, slots: Mapping[str, Slot]) -> list[dict[str, Any]]:
+    """A pandas table's rows by position, whatever its index."""
+    columns = {}
+    for column, name in match_columns(slots, frame.columns).items():
+        if (series := frame[column]).ndim > 1:
+            raise ValueError(f"The DataFrame has two columns named {column!r}. Rename or remove one.")
+        cells = zip(series.tolist(), series.isna().tolist(), strict=True)
+        keeps_nan = name in slots and slots[name].kind == "dense" and series.dtype.kind == "f"
+        columns[name] = [None if is_na and not keeps_nan else from_cell(slots.get(name), cell) for cell, is_na in cells]
+    if not columns.keys() & slots.keys():
+        raise ValueError(
+            f"The DataFrame has the columns {list(frame.columns)[:20]}, and none of the slots {list(slots)}."
+        )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_blank(value: Any) -> bool:
+    return (
+        value is None
+        or (isinstance(value, str) and not value.strip())
+        or (isinstance(value, float) and math.isnan(value))
+    )
+
+
+def _is_absent(slot: Slot, value: Any) -> bool:
+    """Whether a value is what stands in for an unknown label."""
+    if slot.kind == "text" or slot.levels:
+        return False
+    is_minus_one = isinstance(value, Real | str) and value in (-1, "-1") and slot.kind != "dense"
+    return _is_blank(value) or is_minus_one or (slot.kind == "dense" and isinstance(value, list) and not value)
+
+
+def _as_text(value: Any) -> Any:
+    """A table's reader may have taken a name for a number, and an empty cell for none."""
+    if _is_blank(value):
+        return ""
+    value = value.item() if isinstance(value, torch.Tensor | np.generic) and not value.ndim else value
+    if isinstance(value, Real) and not isinstance(value, Integral):
+        return str(int(float(value))) if float(value).is_integer() else str(value)
+    return value

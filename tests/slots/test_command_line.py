@@ -1,3 +1,4 @@
+from batchwell.models import SequenceClassifier
 import json
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def test_saved_config_keeps_the_order_of_slots_and_predicts_without_labels(confi
         (
             "kind: dense",
             "kind: float",
-            "Slot 'image': kind must be one of dense, index, sparse_binary, sparse_float, text, but got 'float'",
+            "Slot 'image': kind must be one of dense, index, sparse_binary, sparse_float, text, category, but got 'float'",
         ),
         ("train.jsonl", "trian.jsonl", "trian.jsonl does not exist"),
         ("tokens:", "words:", "needs the field 'tokens', but the data has only words"),
@@ -66,18 +67,23 @@ def test_mistake_gives_one_message(config, capsys, right, wrong, message):
     assert message in f"{stop.value.code}{capsys.readouterr().err}"
 
 
+def run_example(*files):
+    sentiment.write_tables([*map(Path, files)])
+    main(["fit", f"--config={Path(sentiment.__file__).with_suffix('.yaml')}", "--trainer.default_root_dir=run", *QUIET])
+    main(["test", "--config=run/config.yaml", "--ckpt_path=best"])
+    return score("run")
+
+
 def test_example_learns_and_keeps_held_out_words_out_of_its_vocabulary():
     for name in ("bad", "good"):
         lines = [f"A {name} film" + " unseen" * (number % 5 == 0) for number in range(400)]
         Path(f"{name}.txt").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    sentiment.main(["bad.txt", "good.txt", "--out", "run", *QUIET])
-    assert json.loads(Path("run/data/vocabulary.json").read_bytes())[1:] == ["a", "bad", "film", "good"]
-    assert [len(read_json_lines(f"run/data/{split}.jsonl")) for split in ("train", "val", "test")] == [640, 80, 80]
-    assert score("run") == 1
+    assert run_example("bad.txt", "good.txt") == 1
+    spec = SequenceClassifier.load_from_checkpoint("run/checkpoints/last.ckpt").spec
+    assert spec["vocabularies"]["text"]["symbols"] == ["<unk>", "a", "film", "bad", "good"]
+    assert spec["splits"] == {"train": 640, "val": 80}
 
 
 @pytest.mark.real_data
 def test_example_on_sentence_polarity(real_data):
-    files = [str(real_data / "sentence-polarity" / f"rt-polarity.{name}") for name in ("neg", "pos")]
-    sentiment.main([*files, "--out", "run", *QUIET])
-    assert score("run") >= 0.74
+    assert run_example(*(real_data / "sentence-polarity" / f"rt-polarity.{name}" for name in ("neg", "pos"))) >= 0.74

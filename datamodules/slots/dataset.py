@@ -1,0 +1,102 @@
+"""What the splits of `SlotDataModule` share, wherever their examples lie."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.keys import Keys, content_keys
+from batchwell.datamodules.slots.files import BYTES_PER_PIECE, EXAMPLES_PER_PIECE
+from batchwell.datamodules.slots.symbols import Symbols, renumbering
+from batchwell.offsets import array_offsets
+from batchwell.transforms.slot import Slot
+
+
+class SlotDataset(BatchDataset):
+    """Examples whose symbols have the split's own numbers, and are served in those of a vocabulary.
+
+    Args:
+        slots: The slots that it has.
+        symbols: The symbols of those that have a vocabulary.
+        place: How an error names an example, before its number.
+
+    Attributes:
+        unusable_reason: Why it cannot be served with the vocabularies at hand, as a message.
+    """
+
+    def __init__(self, slots: Mapping[str, Slot], symbols: Mapping[str, Symbols], place: str) -> None:
+        self.slots, self.symbols, self.place = slots, symbols, place
+        self.unusable_reason: str | None = None
+        self._tables: dict[str, Indices] = {}
+
+    @abstractmethod
+    def read_own(self, indices: Indices) -> Batch:
+        """The fields of these examples, in the split's own numbers."""
+
+    def read(self, indices: Indices) -> Batch:
+        return _looked_up(self.read_own(indices), self._tables)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if self.unusable_reason:
+            raise ValueError(self.unusable_reason)
+        return super().__getitem__(index)
+
+    def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], *, needs_classes: bool) -> None:
+        """Serves each slot in these numbers. A class that is not among them becomes -1, unless classes are needed."""
+        self.unusable_reason = None
+        for name, own in self.symbols.items():
+            self._tables[name] = table = renumbering(self.slots[name], own, vocabularies[name])
+            if needs_classes and len(unseen := np.flatnonzero(table < 0)):
+                known = ", ".join(map(repr, vocabularies[name][:10])) + " ..." * (len(vocabularies[name]) > 10)
+                source = "its vocabulary lacks" if self.slots[name].vocabulary else "training never saw"
+                self.unusable_reason = (
+                    f"{self.place} {own.first_places[unseen[0]]}, slot {name!r}: {source} the class "
+                    f"{own.names[unseen[0]]!r:.80}. The classes are {known}."
+                )
+
+    def pieces(self, example: Batch) -> list[Indices]:
+        """All indices, in pieces that stay small if the examples are like this one."""
+        size = sum(part.nbytes for field in example.values() for part in take_apart(field)[0])
+        step = min(max(BYTES_PER_PIECE // max(size, 1), 1), EXAMPLES_PER_PIECE)
+        return np.split(np.arange(len(self)), range(step, len(self), step))
+
+    def content_keys(self) -> Keys:
+        """A key for the contents of all slots of each example."""
+        by_name = {name: _text_keys(own.names).view(np.int64) for name, own in self.symbols.items()}
+        keys = []
+        for indices in self.pieces(self.read_own(np.zeros(1, np.int64))):
+            fields = map(take_apart, _looked_up(self.read_own(indices), by_name).values())
+            keys.append(
+                content_keys(np.stack([content_keys(part, levels) for parts, levels in fields for part in parts], 1))
+            )
+        return np.concatenate(keys)
+
+
+def take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    """A field's arrays of values, and its levels of offsets."""
+    if isinstance(field, list):
+        texts = [text.encode(errors="surrogatepass") for text in field]
+        return [np.frombuffer(b"".join(texts), np.uint8)], [array_offsets([*map(len, texts)])]
+    if isinstance(field, Sparse):
+        values, levels = [field.indices, field.weights], [*field.offsets, field.row_offsets]
+    else:
+        values, levels = ([field.values], list(field.offsets)) if isinstance(field, Ragged) else ([field], [])
+    return [part.numpy() for part in values if part is not None], [level.numpy() for level in levels]
+
+
+def _text_keys(texts: list[str]) -> Keys:
+    (encoded,), offsets = take_apart(texts)
+    return content_keys(encoded, offsets)
+
+
+def _looked_up(batch: Batch, tables: Mapping[str, Indices]) -> Batch:
+    for name, table in tables.items():
+        field = batch[name]
+        values = torch.from_numpy(table[(field.values if isinstance(field, Ragged) else field).numpy()])
+        batch[name] = field._replace(values=values) if isinstance(field, Ragged) else values
+    return batch

@@ -1,0 +1,121 @@
+"""From strings to numbers, in two steps: a split numbers its own symbols, and a vocabulary then renumbers those.
+
+So a split is read and cached once, whichever vocabulary a checkpoint brings.
+"""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchwell.batch import Ragged
+from batchwell.datamodules.formats.text import read_lines
+from batchwell.offsets import Array, array_offsets
+from batchwell.transforms.slot import Slot
+
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
+
+
+class Symbols(NamedTuple):
+    """The distinct symbols of one slot in one split, by their own numbers.
+
+    Attributes:
+        names: The symbols.
+        counts: How often each occurs.
+        first_places: For classes, the example in which each first occurs.
+    """
+
+    names: list[str]
+    counts: list[int]
+    first_places: list[int]
+
+
+class SymbolCounter:
+    """Numbers a slot's symbols as they come."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._numbers: dict[str, int] = defaultdict(count().__next__)
+        self._counts, self._first_places = np.zeros(0, np.int64), list[int]()
+
+    def encode(self, texts: Sequence[str], places: Sequence[int]) -> Tensor | Ragged:
+        """Each class's number, or the sequence of numbers of each text."""
+        texts = [unicodedata.normalize("NFC", text.lower() if self.slot.lowercase else text) for text in texts]
+        parts = list(map(_splitter(self.slot.split), texts))
+        numbers = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(parts)), np.int64)
+        if len(self._numbers) > len(self._counts):
+            self._counts = np.pad(self._counts, (0, len(self._numbers)))
+        np.add.at(self._counts, numbers, 1)
+        if self.slot.split:
+            return Ragged(torch.from_numpy(numbers), (torch.from_numpy(array_offsets([*map(len, parts)])),))
+        distinct, firsts = np.unique(numbers, return_index=True)
+        self._first_places += [places[row] for row in firsts[distinct >= len(self._first_places)].tolist()]
+        return torch.from_numpy(numbers)
+
+    def symbols(self) -> Symbols:
+        return Symbols(list(self._numbers), self._counts[: len(self._numbers)].tolist(), self._first_places)
+
+
+def vocabulary_from(slot: Slot, training: Symbols) -> list[str]:
+    """Classes in their natural order; or `unknown` and then the symbols, from the most frequent."""
+    if not slot.split:
+        return sorted(
+            training.names, key=lambda name: (0, int(name), name) if _NUMBER.fullmatch(name) else (1, 0, name)
+        )
+    counted = zip(training.counts, training.names, strict=True)
+    kept = sorted((-times, name) for times, name in counted if times >= slot.min_count and name != slot.unknown)
+    return [slot.unknown, *(name for _, name in kept)][: slot.max_size]
+
+
+def given_vocabulary(name: str, slot: Slot) -> list[str]:
+    """A slot's own `vocabulary`, followed by `unknown` and, for characters, the space, if it lacks those."""
+    assert slot.vocabulary is not None
+    if isinstance(slot.vocabulary, str):
+        if not (path := Path(slot.vocabulary).expanduser()).is_file():
+            raise FileNotFoundError(f"There is no file {path.absolute()}, the vocabulary of the slot {name!r}.")
+        entries, place = list(read_lines(path)), f"{path}, line"
+    else:
+        entries, place = list(enumerate(slot.vocabulary)), f"The vocabulary of the slot {name!r}, entry"
+    symbols: dict[str, int] = {}
+    for number, entry in entries:
+        symbol = unicodedata.normalize("NFC", entry)
+        if symbols.setdefault(symbol, number) != number:
+            raise ValueError(f"{place} {number}: {symbol!r:.80} is there twice. Keep one.")
+        if slot.split and len(symbol.split()) > 1:
+            raise ValueError(f"{place} {number}: {symbol!r:.80} holds a space; expected one symbol, with no count.")
+    if not symbols:
+        raise ValueError(f"The vocabulary of the slot {name!r} is empty.")
+    needed = [*[" "] * (slot.split == "characters"), slot.unknown] if slot.split else []
+    return list(dict.fromkeys([*symbols, *needed]))
+
+
+def renumbering(slot: Slot, own: Symbols, vocabulary: Sequence[str]) -> Array:
+    """The vocabulary's number for each of a split's own. That of a class which is not in it is -1."""
+    numbers = {symbol: number for number, symbol in enumerate(vocabulary)}
+    other = numbers[slot.unknown] if slot.split else -1
+    return np.array([numbers.get(name, other) for name in own.names], np.int64)
+
+
+def text_rules(slot: Slot) -> dict[str, Any]:
+    """All that decides a slot's symbols, short of which of them a vocabulary keeps."""
+    return {"kind": slot.kind, "split": slot.split, "lowercase": slot.lowercase, "unknown": slot.unknown}
+
+
+@cache
+def _splitter(split: str | None) -> Callable[[str], Sequence[str]]:
+    if split != "words":
+        splitters = {None: lambda name: [name.strip()], "characters": lambda text: " ".join(text.split())}
+        return splitters.get(split, str.split)
+    # The usual class of word characters would cut Indic words at their vowel signs.
+    characters = map(chr, range(0x10000))
+    marks = re.escape("".join(each for each in characters if unicodedata.category(each)[0] in "PS" and each != "_"))
+    marks += "\U0001f000-\U0001faff"  # emoji
+    return re.compile(rf"[^\s{marks}]+(?:['\N{{RIGHT SINGLE QUOTATION MARK}}-][^\s{marks}]+)*|\S").findall
