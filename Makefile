@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist worksteal --timeout 600
 INPUTS ?= 10000000
+MINUTES ?= 7
 
-.PHONY: demo test test-model test-plain test-matrix fuzz lint bench gpu
+.PHONY: demo test test-model test-plain test-matrix test-floors fuzz lint docs bench gpu
 
 demo: .venv/installed-demo
 	$(BIN)/batchwell fit --config mnist-sample-conv --overwrite
 	$(BIN)/batchwell test --config runs/mnist-sample-conv/config.yaml
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not matrix"
+	$(BIN)/python $(PYTEST) -m "not matrix"
 
 # The tests are offline, so the one that needs a real pretrained model finds it here.
 test-model: .venv/installed-dev
@@ -18,19 +20,22 @@ test-model: .venv/installed-dev
 
 # The tests of what the compiled kernels do, through protobuf and NumPy instead.
 test-plain: .venv/installed-dev
-	BATCHWELL_COMPILED=0 $(BIN)/pytest -n 2 --dist worksteal -m "not matrix" \
-	tests/release tests/sequences tests/slots tests/timit tests/youtube8m
+	BATCHWELL_COMPILED=0 $(BIN)/python $(PYTEST) tests/release tests/sequences tests/slots tests/timit tests/youtube8m
+
+test-matrix: .venv/installed-dev
+	$(BIN)/python $(PYTEST) -m matrix
+
+# The oldest versions that pyproject.toml allows, which need Python 3.11.
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python $(PYTEST) -m "not matrix"
 
 # With GCC on Linux. Python is not built with the sanitizer, so its runtime is loaded first.
 fuzz: .venv/installed-dev
 	mkdir -p build
-	gcc -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC batchwell/kernels/*.c -o build/fuzz.so \
-	-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+	gcc -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC batchwell/kernels/*.c \
+	-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") -o build/fuzz.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" PYTHONMALLOC=malloc \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 $(BIN)/python -m tests.kernels.fuzz build/fuzz.so --inputs $(INPUTS)
-
-test-matrix: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m matrix
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -38,18 +43,36 @@ lint: .venv/installed-dev
 	$(BIN)/mypy -p batchwell
 	$(BIN)/lint-imports
 
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/installed-bench .venv-tensorflow/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
-gpu: .venv/installed-dev
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks cuda
+# This installs nothing. It takes .venv if there is one, and else the Python at hand, with batchwell and pytest in it.
+gpu: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu:
+	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
+	$(GPU_PYTHON) -m pytest -m gpu $$(grep -rlE --include='test_*.py' 'mark\.gpu' tests); status=$$?; \
+	$(GPU_PYTHON) -m benchmarks.cuda $(ONLY) --minutes $(MINUTES) && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+ifeq ($(TORCH),cpu)
+	$(BIN)/python -m pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu || (rm -r .venv; exit 1)
+else
+	@echo "On Linux, pip's PyTorch brings about 3 GB of CUDA libraries (6 GB on disk)."
+	@echo "For the small CPU build instead: press Ctrl-C, remove .venv, and run make TORCH=cpu $(MAKECMDGOALS)"
+endif
 
 .venv/installed-%: pyproject.toml $(wildcard batchwell/kernels/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) tests/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --requirement .venv-floors/floors.txt --editable ".[dev]"
 	touch $@
 
 # TensorFlow is only a peer in the benchmarks. Apart, its pins cannot touch batchwell's packages.

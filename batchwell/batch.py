@@ -15,21 +15,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from batchwell.devices import move, move_with_copy, on_host
 from batchwell.offsets import (
     Integers,
     Offsets,
     length_mask,
     lengths_of,
-    move,
     nest,
     offsets_of,
     rank_by_length,
     row_owners,
     select_rows,
     step_sizes,
+    take_rows,
     time_major_rows,
 )
-from batchwell.rows import pad_rows
+from batchwell.rows import pad_rows, unpad_rows
 
 Batch: TypeAlias = dict[str, Any]
 
@@ -61,13 +62,13 @@ class Ragged(NamedTuple):
         if len(lengths) not in (1, 2):
             raise ValueError(f"Ragged takes one or two levels of lengths, got {len(lengths)}.")
         values = torch.as_tensor(values)
-        levels = [torch.as_tensor(level) for level in lengths]
+        levels = [on_host(torch.as_tensor(level)) for level in lengths]
         for level, total in zip(levels, [*map(len, levels[1:]), len(values)], strict=True):
             if level.ndim != 1 or (len(level) and (level.is_floating_point() or level.min() < 0)):
                 raise ValueError(f"Lengths must be a vector of whole numbers from 0, got {level}.")
             if level.sum() != total:
                 raise ValueError(f"The lengths add up to {int(level.sum())}, but there are {total} items to divide.")
-        return cls(values, tuple(move(offsets_of(level), values.device) for level in levels))
+        return cls(values, tuple(move_with_copy(offsets_of(level), values.device) for level in levels))
 
     @classmethod
     def from_list(cls, sequences: Sequence[Any], *, levels: int = 1, dtype: torch.dtype | None = None) -> Ragged:
@@ -88,8 +89,11 @@ class Ragged(NamedTuple):
         """
         mask, checks = torch.as_tensor(lengths), not torch.compiler.is_exporting()  # a graph cannot branch on its data
         if mask.dtype != torch.bool:
-            if mask.shape != padded.shape[:1] or (checks and ((mask < 0).any() or (mask > padded.shape[1]).any())):
-                raise ValueError(f"Expected {len(padded)} lengths from 0 to {padded.shape[1]}, got {mask}.")
+            known = on_host(mask) if checks else mask
+            if mask.shape != padded.shape[:1] or (checks and ((known < 0).any() or (known > padded.shape[1]).any())):
+                raise ValueError(f"Expected {len(padded)} lengths from 0 to {padded.shape[1]}, got {known}.")
+            if checks:
+                return cls.from_lengths(unpad_rows(padded, known.long()), known.long())
             mask = length_mask(mask, padded.shape[1])
         counts = [mask.sum(-1)]
         if mask.ndim == 3:
@@ -113,11 +117,11 @@ class Ragged(NamedTuple):
 
     def to_list(self) -> list[Any]:
         """One tensor per example or, with two levels, one list of tensors."""
-        return nest(list(self.values.split(self.offsets[-1].diff().tolist())), self.offsets[:-1])
+        return nest(list(self.values.split(on_host(self.offsets[-1]).diff().tolist())), self.offsets[:-1])
 
     def longest(self) -> tuple[int, ...]:
-        """The greatest length on each level, outermost first. On a GPU this waits for the device."""
-        return tuple(int(lengths_of(level).max()) if len(level) > 1 else 0 for level in self.offsets)
+        """The greatest length on each level, outermost first. On a GPU this may wait for the device."""
+        return tuple(int(lengths_of(on_host(level)).max()) if len(level) > 1 else 0 for level in self.offsets)
 
     def to_padded(self, fill: float = 0, sizes: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
         """Returns the values as ``[B, T, ...]`` and a mask ``[B, T]``; two levels give ``[B, S, T, ...]``.
@@ -136,7 +140,7 @@ class Ragged(NamedTuple):
 
     def to_packed(self) -> PackedSequence:
         """Packs the innermost sequences for PyTorch's recurrent layers, without the empty ones, which those refuse."""
-        lengths = self.offsets[-1].diff().cpu()
+        lengths = on_host(self.offsets[-1]).diff()
         order = lengths[lengths > 0].argsort(descending=True, stable=True)
         rows = time_major_rows(self.offsets[-1], len(self.values), rank_by_length(self.offsets[-1]).argsort())
         return PackedSequence(self.values.index_select(0, rows), step_sizes(lengths), move(order, rows.device))
@@ -144,7 +148,7 @@ class Ragged(NamedTuple):
     def select(self, indices: Integers | slice) -> Ragged:
         """Picks, repeats or reorders examples, by position, slice or boolean mask."""
         rows, offsets = select_rows(self.offsets, indices)
-        return Ragged(self.values.index_select(0, rows), offsets)
+        return Ragged(take_rows(self.values, rows), offsets)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Ragged:
         """Applies a function or module that keeps the number of rows to the values."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged, get_field
-from batchwell.offsets import length_mask, locate_rows, move, offsets_of
+from batchwell.devices import move, on_host
+from batchwell.offsets import length_mask, locate_rows, offsets_of
 
 
 def without_padding(batch: Batch, name: str, like: str | None = None) -> Any:
@@ -25,7 +26,7 @@ def padded_size(batch: Batch, name: str) -> int | None:
 def stretched(frames: Ragged, lengths: Tensor) -> Ragged:
     """Sequences of other lengths, in which each frame is the old one at the same share of its sequence."""
     offsets = offsets_of(lengths)
-    owners, steps = locate_rows(offsets, int(offsets[-1]))
+    owners, steps = locate_rows(offsets, int(on_host(offsets)[-1]))
     nearest = (2 * steps + 1) * frames.lengths[owners] // (2 * lengths[owners])
     return Ragged(frames.values[frames.offsets[0][owners] + nearest], (offsets,))
 

@@ -1,4 +1,4 @@
-"""Index arithmetic on the offsets of ragged batches. Only ``nest`` and ``select_rows`` wait for the device."""
+"""Index arithmetic on the offsets of ragged batches. Only ``nest`` and ``select_rows`` may wait for the device."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,21 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwell.devices import move_with_copy, on_host, on_host_if_known
+
 Integers: TypeAlias = Tensor | NDArray[Any] | Sequence[int]
 Array: TypeAlias = NDArray[np.int64]
 Offsets: TypeAlias = tuple[Tensor, ...]
 
 
-def move(tensor: Tensor, device: torch.device | str, non_blocking: bool = True) -> Tensor:
-    """Moves a tensor, without waiting where that is safe: on the way to a CUDA device."""
-    return tensor.to(device, non_blocking=non_blocking and torch.device(device).type == "cuda")
-
-
+@on_host_if_known
 def offsets_of(lengths: Tensor) -> Tensor:
     """Where each sequence starts, and where the last ends."""
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
+@on_host_if_known
 def lengths_of(offsets: Tensor) -> Tensor:
     """The reverse. On the CPU, NumPy takes a fraction of the time of torch's `diff`."""
     if offsets.is_cpu and not torch.compiler.is_compiling():
@@ -114,8 +113,14 @@ def gather_rows(offsets: Sequence[Array], examples: Array) -> tuple[Array, Offse
 
 def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
     """The same for offsets on any device, and examples chosen by position, slice or boolean mask."""
-    device = offsets[0].device
-    examples = torch.arange(len(offsets[0]) - 1, device=device)
-    examples = examples[indices if isinstance(indices, slice | Tensor) else np.asarray(indices).tolist()].reshape(-1)
-    rows, selected = gather_rows([level.numpy(force=True) for level in offsets], examples.numpy(force=True))
-    return move(torch.from_numpy(rows), device), tuple(move(level, device) for level in selected)
+    device, examples = offsets[0].device, torch.arange(len(offsets[0]) - 1)
+    chosen = on_host(indices) if isinstance(indices, Tensor) else indices
+    examples = examples[chosen if isinstance(chosen, slice | Tensor) else np.asarray(chosen).tolist()].reshape(-1)
+    rows, selected = gather_rows([on_host(level).numpy() for level in offsets], examples.numpy())
+    return move_with_copy(torch.from_numpy(rows), device), tuple(move_with_copy(level, device) for level in selected)
+
+
+@on_host_if_known
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]`, whose gradient needs no sorting."""
+    return values.index_select(0, rows)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from batchwell import kernels
 from batchwell.buffers import recycled_empty
+from batchwell.devices import move, on_host, on_host_if_known
 from batchwell.offsets import Array, Offsets, array_offsets, gather_rows, locate_rows, ranges_end_to_end
 
 _THREAD_BYTES = 16 << 20  # the least work that is worth a thread
@@ -96,6 +97,14 @@ def gather_examples(
     return gathered, (*outer, torch.from_numpy(array_offsets(lengths)))
 
 
+@on_host_if_known
+def unpad_rows(padded: Tensor, lengths: Tensor) -> Tensor:
+    """The first `lengths` rows of each sequence of `[B, T, ...]`, end to end."""
+    starts = np.arange(len(padded)) * padded.shape[1]
+    rows = torch.from_numpy(ranges_end_to_end(starts, starts + on_host(lengths).numpy())[0])
+    return padded.flatten(0, 1).index_select(0, move(rows, padded.device))
+
+
 def zeros(shape: Sequence[int], dtype: type[np.generic]) -> Tensor:
     """Like `torch.zeros`, but faster where it is large."""
     tensor = recycled_empty(shape, _torch_dtype(np.dtype(dtype)))
@@ -106,6 +115,7 @@ def zeros(shape: Sequence[int], dtype: type[np.generic]) -> Tensor:
     return tensor
 
 
+@on_host_if_known
 def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     """Lays the sequences out as ``[B, size, ...]`` on any device, cutting those that are longer."""
     shape = (offsets.shape[0] - 1, size, *values.shape[1:])

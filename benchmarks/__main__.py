@@ -9,7 +9,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-NAMES = ("images", "vae", "collate", "speech", "corpus", "video", "scale", "training", "cuda")
+NAMES = ("images", "vae", "collate", "speech", "corpus", "video", "scale", "training")
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ def run(folder: Path) -> Iterator[str]:
             f"Collating {BATCH_SIZE} token lists with labels, {form}",
             Side("batchwell `Collate`, every value checked", f"{__name__}:{form}"),
             [Side("`torch.tensor` + `pad_sequence`", f"{__name__}:by_hand")],
-            floor=Side("reading the Python integers, by `sum`", f"{__name__}:floor"),
+            floors=[Side("reading the Python integers, by `sum`", f"{__name__}:floor")],
             amount=BATCH_SIZE * NUM_BATCHES,
             unit="samples/s",
             passes=9,

@@ -1,82 +1,152 @@
-"""Feeding a GPU: YouTube-8M into device memory, transfer beside compute, and a DReG run on real MNIST."""
+"""Feeding a GPU. Each part runs alone within a time budget, and prints and saves each row as it ends.
 
+python -m benchmarks.cuda [feeding] [models] [dreg] [--minutes 7] [--output runs/cuda.jsonl]
+"""
+
+import argparse
 import json
 import statistics
+import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.cli import main
+from batchwell.cli import main as batchwell
+from batchwell.commands.parsing import BatchwellCLI, split_configs
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.synthetic import write_youtube8m
-from benchmarks.harness import table
-from benchmarks.training import quiet_trainer
+from benchmarks.training import JOBS, quiet_trainer, write_corpora
 
-NUM_VIDEOS, BATCH_SIZE, PASSES = 4096, 128, 5
-PAPERS_NLL = 84.78
+BATCH_SIZE, WARM_UP_STEPS = 128, 3
 
-
-def run(folder: Path) -> Iterator[str]:
-    """The DReG run takes eight minutes and needs MNIST, in `BATCHWELL_DATA` or by download."""
-    if not torch.cuda.is_available():
-        yield "### CUDA\n\nNot run: there is no CUDA device.\n"
-        return
-    yield feeding(folder)
-    yield dreg(folder)
+Rows = Iterator[dict[str, Any]]
 
 
-def feeding(folder: Path) -> str:
-    """Times epochs of synthetic frame-level videos, alone and beside a fixed load on the GPU."""
-    sizes = {"train_videos": NUM_VIDEOS, "val_videos": 1, "test_videos": 1, "min_frames": 150, "max_frames": 300}
-    datamodule = YouTube8MDataModule(
-        write_youtube8m(folder / "frames", **sizes), batch_size=BATCH_SIZE, cache_dir=folder / "cache"
-    )
-    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+def feeding(folder: Path, seconds: float, device: str) -> Rows:
+    """Epochs of synthetic frame-level videos into device memory, alone and beside a fixed load."""
+    videos = int(min(4096, 10 * seconds))
+    sizes = {"train_videos": videos, "val_videos": 0, "test_videos": 0, "min_frames": 150, "max_frames": 300}
+    frames = write_youtube8m(folder / "frames", **sizes)
+    datamodule = YouTube8MDataModule(frames, val_files=None, batch_size=BATCH_SIZE, cache_dir=folder / "cache")
+    num_bytes = sum(path.stat().st_size for path in frames.glob("train*"))
+    host = torch.empty(num_bytes, dtype=torch.uint8, pin_memory=device == "cuda")
+    matrix = torch.randn((8192, 8192) if device == "cuda" else (64, 64), device=device, dtype=torch.bfloat16)
 
-    def load() -> None:
-        for _ in range(10):
+    def load(steps: int = 1) -> None:
+        for _ in range(10 * steps):
             matrix @ matrix
 
-    loading, both = (_epoch_seconds(datamodule, step) for step in (lambda: None, load))
-    computing = _seconds(lambda: [load() for _ in range(NUM_VIDEOS // BATCH_SIZE)])
-    num_bytes = sum(path.stat().st_size for path in (folder / "frames").glob("train*"))
-    pinned = torch.empty(num_bytes, dtype=torch.uint8).pin_memory()
-    copying = _seconds(lambda: pinned.to("cuda", non_blocking=True))
-    rows = [
-        [name, f"{1000 * seconds:,.0f}", f"{NUM_VIDEOS / seconds:,.0f}", f"{num_bytes / seconds / 1e9:.1f}"]
-        for name, seconds in {
-            "Floor: one pinned copy of as many bytes": copying,
-            "The loader, to padded float32 on the device": loading,
-            "A fixed load of matrix products, alone": computing,
-            "The loader and that load together": both,
-        }.items()
-    ]
-    title = f"Frame-level YouTube-8M into one {torch.cuda.get_device_name()}, batch {BATCH_SIZE}"
-    return table(title, ["", f"ms an epoch, median of {PASSES}", "videos/s", "GB/s"], rows)
+    ways: dict[str, Callable[[], float]] = {
+        "floor: one pinned copy": lambda: _seconds(lambda: host.to(device, non_blocking=True, copy=True), device),
+        "the loader, to padded float32": lambda: _epoch_seconds(datamodule, lambda: None, device, seconds / 4),
+        "a fixed load alone": lambda: _seconds(lambda: load(-(-videos // BATCH_SIZE)), device),
+        "the loader and that load": lambda: _epoch_seconds(datamodule, load, device, seconds / 4),
+    }
+    for name, measure in ways.items():
+        epoch = measure()
+        yield {"work": name, "videos per second": round(videos / epoch), "GB per second": num_bytes / epoch / 1e9}
 
 
-def dreg(folder: Path) -> str:
-    """Runs the shipped config as it stands, and scores its last checkpoint once."""
-    options = ["--config=mnist-dreg", f"--trainer.default_root_dir={folder / 'dreg'}", "--trainer.devices=1"]
+def models(folder: Path, seconds: float, device: str) -> Rows:
+    """Each shipped model on synthetic data: its rate, and the share of time in which the device waits for a batch."""
+    deadline = time.monotonic() + seconds
+    write_corpora(folder, scale=8 if device == "cuda" else 1)
+    for done, (name, (corpus, _, batch_size)) in enumerate(JOBS.items()):
+        flags = [f"--data.data_dir={folder / corpus}", f"--data.cache_dir={folder / 'cache'}"]
+        flags += [f"--data.batch_size={128 if device == 'cuda' else batch_size}"] if batch_size else []
+        cli, clock = BatchwellCLI("fit", *split_configs(["--config", name, *flags])), _StepClock(device)
+        share = timedelta(seconds=max(deadline - time.monotonic(), 0) / (len(JOBS) - done))
+        trainer = quiet_trainer(
+            accelerator=device, max_epochs=10**6, max_time=share, min_steps=WARM_UP_STEPS + 2, callbacks=[clock]
+        )
+        trainer.fit(cli.model, cli.datamodule)
+        yield {"config": name, **clock.figures()}
+
+
+def dreg(folder: Path, seconds: float, device: str) -> Rows:
+    """`mnist-dreg` on real MNIST in `BATCHWELL_DATA`. If the budget cuts the schedule short, the row says so."""
+    options = ["--config=mnist-dreg", f"--trainer.default_root_dir={folder}", f"--trainer.accelerator={device}"]
+    options += ["--trainer.devices=1", "--trainer.enable_progress_bar=false", "--data.download=false"]
     start = time.perf_counter()
-    main(["fit", *options, "--trainer.enable_progress_bar=false"])
+    batchwell(["fit", *options, f"--trainer.max_time={json.dumps({'seconds': int(0.8 * seconds)})}"])
     minutes = (time.perf_counter() - start) / 60
-    main(["test", *options])
-    scores = json.loads((folder / "dreg" / "results.json").read_text())["metrics"]
-    verdict = "met" if scores["test/nll"] < PAPERS_NLL else "**missed**"
-    row = [
-        f"{minutes:.1f}",
-        f"{scores['test/nll']:.2f}",
-        f"{scores['test/active_units']:.0f}",
-        f"{PAPERS_NLL}, {verdict}",
-    ]
-    title = f"`mnist-dreg` on one {torch.cuda.get_device_name()}"
-    return table(title, ["Minutes of training", "Test NLL, L_5000", "Active units", "Target"], [row])
+    batchwell(
+        ["test", *options, *([] if device == "cuda" else ["--trainer.limit_test_batches=1", "--model.test_samples=5"])]
+    )
+    results = json.loads((folder / "results.json").read_bytes())
+    epochs = torch.load(folder / "checkpoints" / "last.ckpt", weights_only=True)["epoch"]
+    yield {
+        "minutes of training": minutes,
+        "epochs, of 800": epochs,
+        **results["metrics"],
+        "benchmark": results["protocol"]["benchmark"],
+    }
+
+
+PARTS = {"feeding": feeding, "models": models, "dreg": dreg}
+
+
+def main(args: list[str] | None = None) -> None:
+    """Runs the parts that are named, or all. One that fails does not stop the next."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(PARTS))
+    parser.add_argument("--minutes", type=float, default=7, help="the budget of each part")
+    parser.add_argument("--output", type=Path, default=Path("runs/cuda.jsonl"), help="where rows are appended")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
+    options = parser.parse_args(args)
+    if not {*options.parts} <= {*PARTS} or (options.device == "cuda" and not torch.cuda.is_available()):
+        parser.error(f"this needs a CUDA device, and parts out of {', '.join(PARTS)}")
+    card, failed = torch.cuda.get_device_name() if options.device == "cuda" else "cpu", []
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.parts or PARTS:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                for row in PARTS[name](Path(folder), 60 * options.minutes, options.device):
+                    line = json.dumps({"part": name, "device": card, "torch": torch.__version__, **row})
+                    print(line, flush=True)
+                    with options.output.open("a", encoding="utf-8") as file:
+                        print(line, file=file)
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        raise SystemExit(f"These parts failed: {', '.join(failed)}")
+
+
+class _StepClock(Callback):
+    """Marks the start and end of each step in the device's own queue, which makes nothing wait."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.marks: list[Any] = []
+        self.sizes: list[int] = []
+
+    def on_train_batch_start(self, trainer: Trainer, model: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.sizes.append(len(batch["index"]))
+        self._mark()
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._mark()
+
+    def figures(self) -> dict[str, Any]:
+        """The time between steps holds the loader's work, and a little of Lightning's."""
+        torch.get_device_module(self.device).synchronize()
+        marks, sizes = self.marks[2 * WARM_UP_STEPS - 1 :], self.sizes[WARM_UP_STEPS:]
+        spans = [a.elapsed_time(b) / 1000 if self.device == "cuda" else b - a for a, b in pairwise(marks)]
+        rate, waiting = sum(sizes) / sum(spans), sum(spans[::2]) / sum(spans)
+        return {"steps": len(sizes), "examples per second": round(rate, 1), "share between steps": round(waiting, 4)}
+
+    def _mark(self) -> None:
+        self.marks.append(torch.cuda.Event(enable_timing=True) if self.device == "cuda" else time.perf_counter())
+        if self.device == "cuda":
+            self.marks[-1].record()
 
 
 class _Consumer(LightningModule):
@@ -93,23 +163,30 @@ class _Consumer(LightningModule):
         self.step()
 
     def on_train_epoch_end(self) -> None:
-        torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        torch.get_device_module(self.device).synchronize()
+        if self.trainer.is_last_batch:
+            self.times.append(time.perf_counter())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters())
 
 
-def _epoch_seconds(datamodule: YouTube8MDataModule, step: Callable[[], object]) -> float:
+def _epoch_seconds(datamodule: YouTube8MDataModule, step: Callable[[], object], device: str, budget: float) -> float:
     consumer = _Consumer(step)
-    quiet_trainer(accelerator="cuda", max_epochs=PASSES + 1).fit(consumer, datamodule)
+    quiet_trainer(accelerator=device, min_epochs=2, max_epochs=6, max_time=timedelta(seconds=budget)).fit(
+        consumer, datamodule
+    )
     return statistics.median(end - start for start, end in pairwise(consumer.times))
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _seconds(work: Callable[[], object], device: str) -> float:
     times = []
-    for _ in range(PASSES + 2):
+    for _ in range(7):
         work()
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         times.append(time.perf_counter())
     return statistics.median(end - start for start, end in pairwise(times[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -57,7 +57,7 @@ def compare(
     *,
     amount: float,
     unit: str,
-    floor: Side | None = None,
+    floors: Sequence[Side] = (),
     arguments: Mapping[str, Any] | None = None,
     passes: int = 5,
     tolerance: float = 0.0,
@@ -71,14 +71,14 @@ def compare(
         peers: The sides to compare with. One whose interpreter is missing is listed as not run.
         amount: How many units one pass gets through.
         unit: The name of a rate, such as `images/s`.
-        floor: The part of the work that no implementation can avoid.
+        floors: Parts of the work that no implementation can avoid.
         arguments: Plain values or paths, for every side's setup.
         passes: Timed passes of each side, after one to warm up. The median counts.
         tolerance: The largest absolute difference allowed between values.
         before_each_pass: Not timed.
     """
     absent = [peer for peer in peers if not Path(peer.python).exists()]
-    sides = [ours, *(peer for peer in peers if peer not in absent), *([floor] if floor else [])]
+    sides = [ours, *(peer for peer in peers if peer not in absent), *floors]
     with ExitStack() as stack:
         askers = [stack.enter_context(_start(side, arguments or {})) for side in sides]
         rounds = [[_time(ask, before_each_pass) for ask in askers] for _ in range(passes + 1)]
@@ -86,7 +86,7 @@ def compare(
         memory = [ask("memory") for ask in askers]
         expected = askers[0]("values")
         for side, ask in zip(sides[1:], askers[1:], strict=True):
-            if side is not floor:
+            if side not in floors:
                 _check_values(side.name, ask("values"), expected, tolerance)
     rates = [[amount / duration for duration in durations] for durations in seconds]
     rows = []
@@ -94,7 +94,7 @@ def compare(
         rate = statistics.median(side_rates)
         ratio = statistics.median(rates[0]) / rate
         rows.append([
-            f"Floor: {side.name}" if side is floor else side.name,
+            f"Floor: {side.name}" if side in floors else side.name,
             f"{_figure(rate)} ({_figure(min(side_rates))} to {_figure(max(side_rates))})",
             "" if side is ours else f"{ratio:.2f}x",
             f"{peak:,.0f} ({peak - imported:,.0f})",

@@ -32,7 +32,7 @@ def run(folder: Path) -> Iterator[str]:
         f"An epoch of dynamically binarized MNIST, batch {BATCH_SIZE}",
         Side("batchwell", f"{__name__}:ours"),
         peers,
-        floor=Side("gather and cast", f"{__name__}:floor"),
+        floors=[Side("gather and cast", f"{__name__}:floor")],
         arguments={"folder": folder},
         amount=NUM_IMAGES,
         unit="images/s",

@@ -23,7 +23,7 @@ from benchmarks.images import write_mnist
 
 OVERHEAD_STEPS = 500
 
-# Each config's corpus, its number of steps, and the batch size where the shipped one takes minutes a step on a CPU.
+# Each config's corpus, its number of steps, and the batch size where the shipped one takes minutes per step on a CPU.
 JOBS = {
     "mnist-iwae": ("mnist", 1000, None),
     "timit-ctc": ("timit", 4, None),
@@ -37,12 +37,18 @@ JOBS = {
 }
 
 
+def write_corpora(folder: Path, scale: int = 1) -> None:
+    """The synthetic data of `JOBS`."""
+    write_mnist(folder / "mnist")
+    write_timit(folder / "timit", train_speakers=16 * scale)
+    means = {"train_videos": 12 * 1024 * scale, "videos_per_shard": 1024, "min_frames": 3, "max_frames": 3}
+    write_youtube8m(folder / "means", level="video", **means)
+    write_youtube8m(folder / "frames", train_videos=512 * scale, val_videos=1, min_frames=150, max_frames=300)
+
+
 def run(folder: Path) -> Iterator[str]:
     """Writes the corpora, and measures on the CPU."""
-    write_mnist(folder / "mnist")
-    write_timit(folder / "timit")
-    write_youtube8m(folder / "means", level="video", train_videos=12 * 1024, videos_per_shard=1024)
-    write_youtube8m(folder / "frames", train_videos=512, val_videos=1, test_videos=1, min_frames=150, max_frames=300)
+    write_corpora(folder)
     rows = []
     for name, (corpus, steps, batch_size) in JOBS.items():
         flags = [f"--data.data_dir={folder / corpus}", f"--data.cache_dir={folder / 'cache'}"]

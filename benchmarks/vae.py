@@ -21,7 +21,7 @@ def run(folder: Path) -> Iterator[str]:
         "L_5000, one thread",
         Side("batchwell `VAE.log_likelihood`", f"{__name__}:ours"),
         [Side("one pass through `torch.distributions`", f"{__name__}:with_distributions")],
-        floor=Side("the matrix products", f"{__name__}:floor"),
+        floors=[Side("the matrix products", f"{__name__}:floor")],
         amount=NUM_IMAGES,
         unit="images/s",
         tolerance=0.01,

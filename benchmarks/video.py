@@ -17,10 +17,11 @@ from crc32c import crc32c
 
 from batchwell import kernels
 from batchwell.datamodules import YouTube8MDataModule
+from batchwell.datamodules.youtube8m.columns import Records
 from batchwell.rows import zeros
 from batchwell.synthetic.youtube8m import write_youtube8m
 from benchmarks.harness import TENSORFLOW_PYTHON, Side, Work, compare
-from benchmarks.video_work import Form, epoch_of
+from benchmarks.video_work import NUM_CLASSES, WIDTHS, Form, epoch_of
 
 FRAME_LEVEL_VIDEOS = 3072
 VIDEO_LEVEL_VIDEOS = 65536
@@ -68,6 +69,25 @@ def floor(folder: Path, batch_size: int, form: Form) -> Work:
     return Work(on_every_core)
 
 
+def shuffled_floor(folder: Path, batch_size: int, form: Form) -> Work:
+    """What a shuffle of the whole split adds to that: one read for each video. The kernel does it, keeping nothing."""
+    index = _datamodule(folder, batch_size, form).indexes["train"]
+    cores, row_bytes = len(os.sched_getaffinity(0)), 4 * (NUM_CLASSES + sum(WIDTHS.values()))
+    shares = [index.locate(part) for part in np.array_split(np.random.default_rng(0).permutation(len(index)), cores)]
+
+    def read_and_fill(records: Records) -> None:
+        if not (records.read_into and records.read_into(())):
+            raise ImportError("This floor needs the compiled kernels.")
+        for _ in range(0, len(records.sizes), batch_size):
+            zeros((batch_size, row_bytes), np.uint8)
+
+    def on_every_core() -> None:
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(read_and_fill, shares))
+
+    return Work(on_every_core)
+
+
 def _evict(folder: Path) -> None:
     for path in folder.glob("train*"):
         with path.open("rb") as file:
@@ -90,6 +110,10 @@ def _write_pickles(folder: Path) -> None:
             for video in map(dataset.__getitem__, numbers)
         ]
         (folder / "pickles" / f"{shard}.pkl").write_bytes(pickle.dumps(entries, pickle.HIGHEST_PROTOCOL))
+
+
+_FLOOR = Side("reading in order, checksums and filling the batches", "benchmarks.video:floor")
+_SHUFFLED_FLOOR = Side("the same with one read per video, at random", "benchmarks.video:shuffled_floor")
 
 
 def _ours(name: str, **options: Any) -> Side:
@@ -118,7 +142,7 @@ def _compare(
         peers,
         amount=videos,
         unit="videos/s",
-        floor=Side("reading in order, checksums and filling the batches", "benchmarks.video:floor"),
+        floors=[_FLOOR, *[_SHUFFLED_FLOOR] * (form == "means" and not cold)],
         arguments={"folder": folder, "batch_size": batch_size, "form": form},
         tolerance=1e-5,
         before_each_pass=partial(_evict, folder) if cold else None,

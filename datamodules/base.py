@@ -262,21 +262,21 @@ class BaseDataModule(SavesOptions, ABC):
 
     @property
     def split_sizes(self) -> dict[Split, int]:
-        """How many examples each open split serves."""
+        """How many examples each open split has."""
         return {split: len(self._examples(split)) for split in self.datasets}
 
     def example_keys(self, split: Split) -> Keys | None:
-        """The `example_keys` of the examples that a split serves, if its dataset has any."""
+        """The `example_keys` of the examples in a split, if its dataset has any."""
         keys = self.dataset(split).example_keys
         return keys if keys is None or split != "train" else keys[self._examples(split)]
 
     def split_digest(self, split: Split) -> str:
-        """A digest that tells which examples a split serves, in any order if its dataset has `example_keys`."""
+        """A digest that tells which examples a split has, in any order if its dataset has `example_keys`."""
         keys = self.example_keys(split)
         return digest(str(self.dataset(split).fingerprint).encode() if keys is None else np.sort(keys))
 
     def is_loader_of(self, split: Split, loader: object) -> bool:
-        """Whether a loader serves this datamodule's dataset of a split."""
+        """Whether a loader reads this datamodule's dataset of a split."""
         return isinstance(loader, Loader) and loader.dataset is self.datasets.get(split)
 
     def is_altered(self, split: Split) -> bool:
@@ -425,6 +425,14 @@ class BaseDataModule(SavesOptions, ABC):
         if stage == "fit" and "val" not in self.datasets and self._limit_val_batches is None:
             # The one way to fit without validation that draws no warning from Lightning.
             self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+        if stage == "fit" and trainer.world_size > 1 and trainer.is_global_zero:
+            sizes = self.batching("train", self.batch_size).settings
+            if totals := [f"{name}={sizes[name]}" for name in ("batch_size", "max_frames") if sizes.get(name)]:
+                log.warning(
+                    "Each of the %d devices takes %s, so a step's batch is %d times that. To keep a recipe's batch, "
+                    "divide it by %d or set the Trainer's devices to 1.",
+                    *(trainer.world_size, " and ".join(totals), trainer.world_size, trainer.world_size),
+                )
         for name in {"batch_size", "eval_batch_size"}.intersection(resume.tuned_options(trainer)):
             setattr(self, name, getattr(self, name) or self.default_batch_size)  # the finder starts from a number
 

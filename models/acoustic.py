@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch, Ragged, num_examples
@@ -18,6 +17,7 @@ from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.decoder import Alphabet, Decoder
 from batchwell.models.layers.speech_encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
 from batchwell.models.metrics.error_rate import ErrorRate
+from batchwell.models.metrics.latent import MeanNLL
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
 from batchwell.models.metrics.recognition import RecognitionRates
 from batchwell.models.pretrained import PretrainedEncoder
@@ -132,7 +132,7 @@ class AcousticModel(ReferenceModel):
         self.scores, self.greedy_scores = (
             RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"]) for _ in range(2)
         )
-        self.mean_loss = MeanMetric()
+        self.mean_loss = MeanNLL()
         if self.monitor[0] in ("val/per", "val/wer"):
             self.monitor = (f"val/{next(iter(self.scores.rates))}", "min")
 
@@ -229,7 +229,7 @@ class AcousticModel(ReferenceModel):
         self.scores.update(hypotheses, references)
         if self.active_decoder:
             self.greedy_scores.update(self.best_path(logits), references)
-        self.mean_loss.update(self.losses(logits, batch))
+        self.mean_loss.update(-self.losses(logits, batch))
         for name, rate in self._rates(stage).items():
             self.log(name, rate, prog_bar=True, batch_size=logits.batch_size)
         self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)

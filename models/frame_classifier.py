@@ -7,9 +7,11 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
 from batchwell.batch import Batch, Ragged
+from batchwell.devices import move_with_copy, on_host
 from batchwell.frames import stretched, without_padding
 from batchwell.models.acoustic import AcousticModel
 from batchwell.models.base import Spec
+from batchwell.offsets import take_rows
 
 
 class FrameClassifier(AcousticModel):
@@ -37,7 +39,7 @@ class FrameClassifier(AcousticModel):
 
     def losses(self, logits: Ragged, batch: Batch) -> Tensor:
         scores, labels = _labelled_frames(logits, batch)
-        if (labels >= len(self.phones)).any():
+        if (on_host(labels) >= len(self.phones)).any():
             raise ValueError(
                 f"frame_labels must be below {len(self.phones)}. Remove AddBoundaries, or what else shifts them."
             )
@@ -61,5 +63,5 @@ def _labelled_frames(logits: Ragged, batch: Batch) -> tuple[Tensor, Tensor]:
     labels = framewise.values
     if len(labels) != len(logits.values):  # the encoder has shortened time
         logits = stretched(logits, framewise.lengths)
-    labelled = (labels >= 0).nonzero().flatten()
-    return logits.values[labelled], labels[labelled]
+    labelled = move_with_copy((on_host(labels) >= 0).nonzero().flatten(), labels.device)
+    return take_rows(logits.values, labelled), take_rows(labels, labelled)

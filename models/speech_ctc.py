@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
+from batchwell.devices import on_host
 from batchwell.frames import without_padding
 from batchwell.models.acoustic import AcousticModel
 
@@ -25,13 +26,11 @@ class SpeechCTC(AcousticModel):
 
     def losses(self, logits: Ragged, batch: Batch) -> Tensor:
         blank, labels = len(self.phones), without_padding(batch, "phonemes")
-        targets, real = labels.to_padded()
+        known = Ragged(on_host(labels.values), (on_host(labels.offsets[0]),))  # CTC reads lengths on the host
+        num_frames, num_labels, (targets, real) = on_host(logits.offsets[0]).diff(), known.lengths, known.to_padded()
         # A blank must part equal neighbours, so they need a frame more.
-        needed = labels.lengths + ((targets[:, 1:] == targets[:, :-1]) & real[:, 1:]).sum(1)
-        unknown = ((targets < 0) | (targets >= blank)).any(1)
-        counts = torch.stack([logits.lengths, labels.lengths, needed, unknown]).cpu()  # CTC reads lengths on the host
-        num_frames, num_labels, needed, unknown = counts
-        if unknown.any():
+        needed = num_labels + ((targets[:, 1:] == targets[:, :-1]) & real[:, 1:]).sum(1)
+        if ((targets < 0) | (targets >= blank)).any():
             raise ValueError(f"phonemes must be from 0 to {blank - 1}. Remove AddBoundaries, or what else shifts them.")
         is_short = needed > num_frames
         is_long = (num_frames * (2 * num_labels + 1) > MAX_SCORED_LATTICE) & ~is_short & (not self.training)

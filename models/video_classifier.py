@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, StepLR
 
 from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
+from batchwell.devices import move
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.segments import SegmentMetrics
@@ -31,7 +32,6 @@ from batchwell.models.video_networks import (
     nextvlad_network,
 )
 from batchwell.models.video_weights import class_ids, read_checkpoint, unwhitening_scale, weights_for_classes
-from batchwell.offsets import move
 from batchwell.quantization import BIAS, MINIMUM, SCALE
 from batchwell.training.record import load_record, record_of
 
@@ -298,8 +298,8 @@ class VideoClassifier(ReferenceModel):
         shares = move(shares.minimum(1 - shares), labels.device)
         mixed = {"labels": labels.float().lerp(labels.roll(1, 0).float(), shares)}
         for name in _features(self.require_spec()):
-            frames, mask = joined_frames(batch, [name])
-            frames, lengths = precise(_dequantized(frames)), mask.sum(1)
+            frames, lengths = joined_frames(batch, [name])
+            frames = precise(_dequantized(frames))
             steps = torch.arange(frames.shape[1], device=frames.device) % lengths.roll(1)[:, None]
             others = frames.roll(1, 0).gather(1, steps[..., None].expand_as(frames))
             frames = frames.lerp(others, shares[..., None].to(frames.dtype))

@@ -19,6 +19,7 @@ from batchwell.models.layers.video_pooling import (
     MaskedBatchNorm,
     NeXtVLAD,
 )
+from batchwell.offsets import length_mask
 
 Widths = Mapping[str, int]
 """The width of each feature that a network takes."""
@@ -71,7 +72,8 @@ class AttentionNetwork(nn.Module):
         self.classifier = ClassAttention(sizes[-1], num_classes)
 
     def forward(self, batch: Batch) -> Tensor:
-        frames, mask = joined_frames(batch, self.features)
+        frames, lengths = joined_frames(batch, self.features)
+        mask = length_mask(lengths, frames.shape[1])
         for layer in self.layers:
             frames = layer(frames, mask)
         logits: Tensor = self.classifier(frames, mask)
@@ -100,8 +102,8 @@ class OwnEncoderNetwork(nn.Module):
         self.classifier = nn.Linear(own_encoder.output_size(encoder, [sum(widths.values())], trial_steps), num_classes)
 
     def forward(self, batch: Batch) -> Tensor:
-        frames, mask = joined_frames(batch, self.features)
-        outputs = own_encoder.encode(self.encoder, {"x": frames, "x_mask": mask}, "x")
+        frames, lengths = joined_frames(batch, self.features)
+        outputs = own_encoder.encode(self.encoder, {"x": frames, "x_lengths": lengths}, "x")
         logits: Tensor = self.classifier(sequence_pool(outputs, "average"))
         return logits
 
@@ -192,10 +194,10 @@ def mean_network(widths: Widths, num_classes: int, *, num_experts: int | None = 
 
 
 def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """The features side by side, `[B, T, width]`, and their mask. A video-level vector counts as one frame."""
+    """The features side by side, `[B, T, width]`, and their lengths. A video-level vector counts as one frame."""
     vectors = {name: batch[name][:, None] for name in features if getattr(batch[name], "ndim", 0) == 2}
     fields = [Frames(batch | vectors, name) for name in features]
-    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].mask()
+    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].lengths
 
 
 def _masked_mean(frames: Tensor, mask: Tensor) -> Tensor:

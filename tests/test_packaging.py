@@ -80,9 +80,23 @@ def test_an_install_without_a_compiler_runs(source, tmp_path):
 
 
 @pytest.mark.matrix
-def test_an_install_from_git_runs(source, tmp_path):
+@pytest.mark.parametrize("has_symlinks", [True, False])
+def test_an_install_from_git_runs(source, tmp_path, has_symlinks):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy the tree"]):
         run("git", *command, cwd=source)
-    run(*PIP, "--target", tmp_path / "site", f"git+{source.as_uri()}")
+    settings = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.symlinks", "GIT_CONFIG_VALUE_0": str(has_symlinks)}
+    run(*PIP, "--target", tmp_path / "site", f"git+{source.as_uri()}", env={**os.environ, **settings})
     assert_the_main_job_runs(tmp_path / "site", tmp_path / "work")
+
+
+@pytest.mark.matrix
+def test_the_gpu_tests_need_only_pytest_beside_batchwell():
+    extras = (
+        "boto3 datasets flashlight h5py jiwer kaldi_native_fbank lhotse markdown_it moto pandas praatio pyarrow sklearn"
+    )
+    hidden = f"import sys, pytest; sys.modules.update(dict.fromkeys({extras.split()}))"
+    files = [path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.gpu", path.read_text("utf-8"))]
+    options = ["-m", "gpu", "--collect-only", "-q", "-p", "no:timeout", "-p", "no:xdist"]
+    listed = run(sys.executable, "-c", f"{hidden}; sys.exit(pytest.main(sys.argv[1:]))", *options, *files, cwd=ROOT)
+    assert "test_resume_is_exact_on_the_gpu" in listed

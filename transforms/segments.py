@@ -8,7 +8,7 @@ from torch import Tensor
 from batchwell.arguments import whole_number
 from batchwell.batch import Batch, Ragged
 from batchwell.buffers import recycled_empty
-from batchwell.offsets import move
+from batchwell.devices import move
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Batch
+from batchwell.devices import move
 from batchwell.frames import Frames
-from batchwell.offsets import move
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

@@ -64,7 +64,7 @@ class _RunCheckpoint(ModelCheckpoint):
             if isinstance(callback, _RunCheckpoint):
                 callback._find_files()
         for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.save()  # a resume goes on from here, so the logs must reach this far
+            logger.save()  # a resume continues from here, so the logs must reach this far
             logger.after_save_checkpoint(proxy(self))
 
 

@@ -17,7 +17,7 @@ from batchwell.training.record import steps_of
 class ErrorWriter(Callback):
     """Writes each test reference aligned with its hypothesis, the rate of each speaker, and the commonest errors.
 
-    It serves any model whose `test_step` returns `reference` and `hypothesis`, each a list of words or phones per
+    It works with any model whose `test_step` returns `reference` and `hypothesis`, each a list of words or phones per
     example. As with predictions, an earlier report that differs is kept.
 
     Args:

@@ -89,7 +89,7 @@ class ResultsWriter(Callback):
             old = results.protocol(split)
             is_routine = split == "val" and "checkpoint" not in old
             if results.scores(split) and (is_new_run or (not is_routine and old.get("training_steps") != steps)):
-                self._supersede(results, split, "A new run starts" if is_new_run else "Training goes on")
+                self._supersede(results, split, "A new run starts" if is_new_run else "Training continues")
                 results.save()
 
     def _supersede(self, results: Results, split: str, cause: str) -> None:

@@ -30,7 +30,7 @@ class _Member(NamedTuple):
 
 def main(command: str, args: Sequence[str]) -> None:
     """Scores each run and their mean probabilities, in one pass. Each run reads the data with its own options."""
-    epilog = "Flags such as --data.data_dir win over every run's config."
+    epilog = "Flags such as --data.data_dir override every run's config."
     parser = argparse.ArgumentParser(f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="The folders of two or more runs.")
     parser.add_argument("--split", choices=["val", "test"], default="test", help="By default test.")
@@ -85,7 +85,7 @@ def _scores(members: Sequence[_Member], split: Split) -> dict[str, dict[str, flo
     if other := next((member for member in members if identity(member) != identity(first)), None):
         raise ValueError(
             f"{first.name} and {other.name} have other examples or classes in their {split} splits. "
-            "Give them the same by flags such as --data.test_files."
+            "Give them the same with flags such as --data.test_files."
         )
     batch_size = min(
         each.data.eval_batch_size or each.data.batch_size or each.data.default_batch_size for each in members

@@ -42,7 +42,7 @@ def main(command: str, args: Sequence[str]) -> None:
     try:
         cli.run()
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
-        log.warning("Stopped by SIGTERM.%s", " --ckpt_path last carries on." if command == "fit" else "")
+        log.warning("Stopped by SIGTERM.%s", " --ckpt_path last resumes the run." if command == "fit" else "")
         raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # which Lightning turns into the status 1

@@ -114,12 +114,12 @@ class RunFolder:
         if self._has_users_config():
             raise FileExistsError(
                 f"{self.config} is your own file, and fit would save the run's settings in its place. "
-                "Rename it, or name another folder by --trainer.default_root_dir."
+                "Rename it, or name another folder with --trainer.default_root_dir."
             )
         if not overwrite and any(self.checkpoints.glob("[!.]*.ckpt")):
             raise FileExistsError(
-                f"{self.path} holds the checkpoints of an earlier run. Go on with it by --ckpt_path last, "
-                "replace it by --overwrite, or name another folder by --trainer.default_root_dir."
+                f"{self.path} holds the checkpoints of an earlier run. Resume it with --ckpt_path last, "
+                "replace it with --overwrite, or name another folder with --trainer.default_root_dir."
             )
         # Without a config there was no run, and files of these names are someone else's.
         patterns = _OUTPUTS if overwrite and self.config.exists() else ("checkpoints/best.ckpt",)
@@ -209,5 +209,5 @@ def _mind_copied_config(config: Path, root: str, flags: Sequence[str]) -> None:
     """Version 0.1 saved the folder in a run's config, so a copy of one still leads there."""
     problem = f"{config} is a copy of a run's config, and its default_root_dir names the run in {root}."
     if any(flag.startswith("--overwrite") for flag in flags):
-        raise FileExistsError(f"{problem} Say which folder to overwrite by --trainer.default_root_dir.")
+        raise FileExistsError(f"{problem} Say which folder to overwrite with --trainer.default_root_dir.")
     log.warning("%s Set --trainer.default_root_dir to train elsewhere.", problem)

@@ -19,7 +19,7 @@ from batchwell.transcription.checkpoints import load_model
 
 def run_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
     """A parser of the run, its checkpoint and the device."""
-    epilog = f"Flags such as {example_flag} win over the run's config."
+    epilog = f"Flags such as {example_flag} override the run's config."
     parser = argparse.ArgumentParser(
         f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog, allow_abbrev=False
     )

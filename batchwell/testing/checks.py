@@ -195,7 +195,7 @@ _CHECKS = {
     "a batch equals its examples": _check_examples,
     "workers change nothing": _check_workers,
     "ranks see each example once": _check_ranks,
-    "a resume goes on with the next batch": _check_resume,
+    "a resume continues with the next batch": _check_resume,
     "it pickles": _check_pickling,
 }
 

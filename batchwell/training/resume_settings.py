@@ -73,7 +73,7 @@ class ResumeSettings(Callback):
                 for config in trainer.lr_scheduler_configs:
                     _set_base_rate(config.scheduler, optimizer, row, new)
         for name, old, new in dict.fromkeys((name, repr(old), repr(new)) for _, name, old, new in self._changes):
-            log.warning("The optimizer goes on with %s=%s in place of the checkpoint's %s.", name, new, old)
+            log.warning("The optimizer continues with %s=%s in place of the checkpoint's %s.", name, new, old)
         record_of(pl_module)["optimizer"], self._changes = self._now, []
 
     def _keep_stopped(self, trainer: Trainer) -> None:
@@ -147,7 +147,7 @@ def _follow_new_formula(scheduler: object) -> None:
         parts = scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr()
         for group, base, share, saved in zip(*parts, strict=False):
             if not math.isclose(rate := base * share(scheduler.last_epoch), saved):
-                log.warning("The schedule has changed, and goes on at lr=%.3g in place of %.3g.", rate, saved)
+                log.warning("The schedule has changed, and continues at lr=%.3g in place of %.3g.", rate, saved)
                 group["lr"] = rate
 
 

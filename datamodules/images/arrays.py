@@ -1,4 +1,4 @@
-"""The parent of the image benchmarks, which also serves a user's own arrays."""
+"""The parent of the image benchmarks, which also takes a user's own arrays."""
 
 import math
 from pathlib import Path

@@ -40,7 +40,7 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
     """MNIST in Larochelle's fixed binarization: 50,000 training, 10,000 validation and 10,000 test images.
 
     A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1. The files hold no labels. The test file
-    is sorted by digit, so it is served in a fixed shuffled order.
+    is sorted by digit, so it comes in a fixed shuffled order.
 
     Args:
         data_dir: Holds the `.amat` files, directly or in `BinaryMNIST`; by default `BATCHWELL_DATA`.

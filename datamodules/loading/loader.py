@@ -28,7 +28,7 @@ NO_OVERFIT_BATCHES = (
 
 
 class Loader(DataLoader[Any]):
-    """Serves one split. It stores no position: while a Trainer fits with it, it asks that Trainer.
+    """Loads one split. It stores no position: while a Trainer fits with it, it asks that Trainer.
 
     Lightning builds a prediction loader anew from these arguments, so nothing may be set on it afterwards.
     `settings` are the datamodule's part of what a resume compares.

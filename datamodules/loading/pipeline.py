@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from batchwell.batch import Batch, Ragged
+from batchwell.devices import map_tensors, move_with_copy
 from batchwell.transforms.compose import Compose, RandomTransform, Transform, require_batch
 from batchwell.transforms.images import Binarize
 from batchwell.transforms.noise import Noise
@@ -105,19 +105,19 @@ class _Presized(RandomTransform):
 
 def pinned(batch: Batch) -> Batch:
     """The batch in page-locked memory; tensors that are there already stay."""
-    return dict(apply_to_collection(batch, Tensor, Tensor.pin_memory))
+    return map_tensors(batch, Tensor.pin_memory)
 
 
 def _move(batch: Batch, device: torch.device) -> Batch:
     if device.type != "cuda":
-        return dict(apply_to_collection(batch, Tensor, Tensor.to, device))
+        return map_tensors(batch, move_with_copy, device)
     # On a stream of its own, the copy overlaps the kernels of the previous step.
     compute, copy = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copy):
-        moved = apply_to_collection(batch, Tensor, Tensor.to, device, non_blocking=True)
+        moved = map_tensors(batch, move_with_copy, device)
     compute.wait_stream(copy)
-    apply_to_collection(moved, Tensor, Tensor.record_stream, compute)
-    return dict(moved)
+    map_tensors(moved, Tensor.record_stream, compute)
+    return moved
 
 
 @cache

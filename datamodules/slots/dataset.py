@@ -18,7 +18,7 @@ from batchwell.transforms.slot import Slot
 
 
 class SlotDataset(BatchDataset):
-    """Examples whose symbols have the split's own numbers, and are served in those of a vocabulary.
+    """Examples whose symbols have the split's own numbers, and are returned in those of a vocabulary.
 
     Args:
         slots: The slots that it has.
@@ -26,7 +26,7 @@ class SlotDataset(BatchDataset):
         place: How an error names an example, before its number.
 
     Attributes:
-        unusable_reason: Why it cannot be served with the vocabularies at hand, as a message.
+        unusable_reason: Why it cannot be read with the vocabularies at hand, as a message.
     """
 
     def __init__(self, slots: Mapping[str, Slot], symbols: Mapping[str, Symbols], place: str) -> None:
@@ -47,7 +47,7 @@ class SlotDataset(BatchDataset):
         return super().__getitem__(index)
 
     def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], *, needs_classes: bool) -> None:
-        """Serves each slot in these numbers. A class that is not among them becomes -1, unless classes are needed."""
+        """Returns each slot in these numbers. A class that is not among them becomes -1, unless classes are needed."""
         self.unusable_reason = None
         for name, own in self.symbols.items():
             self._tables[name] = table = renumbering(self.slots[name], own, vocabularies[name])

@@ -138,7 +138,7 @@ class AudioDataModule(BaseSpeechDataModule):
         if is_perturbed:  # planned at the slowest speed, a batch keeps to the budget whatever is drawn
             dataset.lengths = self._frames_at_speeds(stored).max(0)
         if count := len(dataset) - len({*stored.transcripts.ids}):
-            self._say_once(f"The {split} split lists {count:,} recording(s) a second time, and serves them twice.")
+            self._say_once(f"The {split} split lists {count:,} recording(s) a second time, and uses them twice.")
         if self.normalize == "speaker" and (count := int((stored.signals.speakers == "").sum())):
             self._say_once(f"In the {split} split, {count:,} recording(s) have no speaker, and are normalised alone.")
         return dataset

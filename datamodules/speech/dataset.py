@@ -1,4 +1,4 @@
-"""One split of cached speech, served in a chosen set of symbols and with chosen statistics."""
+"""One split of cached speech, in a chosen set of symbols and with chosen statistics."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property

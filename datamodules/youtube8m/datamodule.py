@@ -2,12 +2,11 @@
 
 import logging
 import os
-import posixpath
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 import numpy as np
@@ -271,8 +270,8 @@ class YouTube8MDataModule(BaseDataModule):
         if num_classes and (shard := index.unlabelled_shard):
             if index.all_start_unlabelled:
                 raise ValueError(
-                    f"The videos of the {split} split have no labels, as in {shard}. YouTube-8M's test shards serve "
-                    "only to predict; train and score on the train and validate shards."
+                    f"The videos of the {split} split have no labels, as in {shard}. YouTube-8M's test shards are "
+                    "only for predicting; train and score on the train and validate shards."
                 )
             warnings.warn(_UNLABELLED.format(split=split, shard=shard), stacklevel=2)
         if self._drops_negatives(split):
@@ -295,7 +294,7 @@ class YouTube8MDataModule(BaseDataModule):
 
     def _label_departures(self, split: Split, index: SplitIndex) -> list[str]:
         shard = index.unlabelled_shard
-        return [_UNLABELLED.format(split=split, shard=posixpath.basename(shard))] if shard else []
+        return [_UNLABELLED.format(split=split, shard=PurePath(shard).name)] if shard else []
 
     # What all of them share.
 

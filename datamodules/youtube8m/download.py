@@ -147,7 +147,7 @@ def _fetch_all(shards: list[_Shard], num_threads: int) -> None:
         pool.shutdown(cancel_futures=True)
     if failures:
         raise OSError(
-            f"Could not download {failures[0]}. The finished shards are kept: run the command again to go on, "
+            f"Could not download {failures[0]}. The finished shards are kept: run the command again to continue, "
             "or choose another mirror."
         )
 

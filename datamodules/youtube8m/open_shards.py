@@ -29,7 +29,7 @@ class OpenFiles:
 
     @staticmethod
     def is_supported() -> bool:
-        return kernels.enabled and hasattr(kernels.compiled, "read_records")
+        return kernels.enabled and hasattr(os, "sysconf")  # on Windows, Python reads the bytes for the kernel
 
     def read_into(self, places: Array, targets: Any) -> bool:
         """Reads the records at `places`, rows of a file's number, an offset and a size."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from fsspec.utils import infer_compression
@@ -43,7 +43,7 @@ class Shard(NamedTuple):
 def locate(root: str, name: str | Path) -> str:
     """The full path or URL of a name that may be relative to `root`."""
     name = str(name) if is_url(str(name)) else str(Path(name).expanduser())
-    location = name if is_url(name) else posixpath.join(root, name)
+    location = name if is_url(name) or Path(name).is_absolute() else posixpath.join(root, name)
     return location if is_url(location) else str(Path(location).absolute())
 
 
@@ -84,7 +84,7 @@ def find_shards(storage: Storage, root: str, entries: Sequence[str]) -> list[Sha
 
 def lost_files_to_case(locations: Sequence[str]) -> bool:
     """Whether files that are named by two-character codes look like what a case-insensitive disk keeps of them."""
-    codes = {match[1] for location in locations if (match := _CODED_NAME.match(posixpath.basename(location)))}
+    codes = {match[1] for location in locations if (match := _CODED_NAME.match(PurePath(location).name))}
     return len({code.lower() for code in codes}) == len(codes) >= _CODES_TO_EXPECT_A_PAIR
 
 
@@ -96,7 +96,7 @@ def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = Tru
         with suppress(FileNotFoundError):
             shards += _matches(storage, posixpath.join(glob.escape(folder), "*"), folder, descends=False)
     if not shards:
-        example = posixpath.basename(next(iter(folders or found), "").rstrip("/"))
+        example = PurePath(next(iter(folders or found), "")).name
         others = f" ({example} {'is a folder' if folders else 'has another extension'})" if found else ""
         raise FileNotFoundError(f"No .tfrecord or .pkl shard matches {shown}{others}.")
     if twice := _first_repeat((_stem_and_suffix(shard.location)[0], shard.location) for shard in shards):

@@ -137,7 +137,7 @@ class SplitIndex:
     def read(self, videos: NDArray[np.int64], max_frames: int, lists: Sequence[Feature] = ()) -> Batch:
         """What `Layout.read` gives for these videos. Both checksums of each record are verified."""
         try:
-            return self.layout.read(self._locate(videos), max_frames, lists)
+            return self.layout.read(self.locate(videos), max_frames, lists)
         except BadRecord as fault:
             raise ValueError(
                 f"{self.place(videos[fault.position])}: {fault}. Fetch the file again, or have skip_corrupt=True "
@@ -149,7 +149,8 @@ class SplitIndex:
         shard = self.shards[int(self.starts.searchsorted(video, "right")) - 1]
         return shard.place(int(self._records.array[video]["offset"]))
 
-    def _locate(self, videos: NDArray[np.int64]) -> Records:
+    def locate(self, videos: NDArray[np.int64]) -> Records:
+        """These videos' records, not yet read."""
         records = self._records.array.take(videos)
         places = np.column_stack([self.starts.searchsorted(videos, "right") - 1, records["offset"], records["size"]])
         if self._window:

@@ -1,7 +1,10 @@
 """An LSTM over ragged sequences."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from batchwell.batch import Ragged
 from batchwell.models.layers.lengths import require_ragged
@@ -14,7 +17,8 @@ _MAX_PADDED_SIZE = 5  # times the number of real steps; beyond it, packing wins 
 class SequenceLSTM(nn.Module):
     """Runs ``nn.LSTM`` along each innermost sequence, from a zero state. Sequences may be empty.
 
-    On a GPU it waits for the device once, for the lengths.
+    On a GPU it needs the lengths on the host. A training batch from a batchwell loader has them there; any other
+    waits for the device once.
 
     Args:
         input_size: The width of an input row.
@@ -60,7 +64,7 @@ class SequenceLSTM(nn.Module):
             values
         ):
             return Ragged(self._run_padded(values, offsets, longest), sequences.offsets)
-        return Ragged.from_packed(self.lstm(sequences.to_packed())[0], like=sequences)
+        return Ragged.from_packed(self._run_packed(sequences.to_packed()), like=sequences)
 
     def final_states(self, outputs: Ragged) -> Tensor:
         """From the outputs of ``forward``, each direction's state after it has read the whole sequence."""
@@ -68,6 +72,23 @@ class SequenceLSTM(nn.Module):
         forwards = sequence_pool(innermost.map(lambda values: values[:, :size]), "last")
         backwards = sequence_pool(innermost.map(lambda values: values[:, size:]), "first")
         return torch.cat([forwards, backwards], dim=1)
+
+    def _run_packed(self, packed: PackedSequence) -> PackedSequence:
+        if not (self.training and self.lstm.dropout):
+            outputs: PackedSequence = self.lstm(packed)[0]
+            return outputs
+        # cuDNN's own dropout has a state that it rebuilds, slowly, whenever torch is reseeded, as for an exact resume.
+        values, directions = packed.data, 2 if self.lstm.bidirectional else 1
+        for layer in range(self.lstm.num_layers):
+            values = nn.functional.dropout(values, self.lstm.dropout, layer > 0)
+            state = values.new_zeros(directions, int(packed.batch_sizes[0]), self.lstm.hidden_size)
+            weights = [each for part in self.lstm.all_weights[layer * directions :][:directions] for each in part]
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+                values, _, _ = torch.lstm(
+                    values, packed.batch_sizes, (state, state), weights, True, 1, 0.0, True, self.lstm.bidirectional
+                )
+        return packed._replace(data=values)
 
     def _run_padded(self, values: Tensor, offsets: Tensor, longest: int) -> Tensor:
         # The CPU's fused kernel takes no PackedSequence, and is several times faster than the one that does. Padding

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
 from batchwell.batch import Ragged
+from batchwell.devices import on_host
 from batchwell.models.layers.lengths import shared_offsets
 from batchwell.offsets import rank_by_length, step_sizes, time_major_rows
 
@@ -52,7 +53,7 @@ def scan(step: Step, inputs: Any, memories: Any) -> tuple[Any, Any]:
     ranks = order.argsort()
     rows = time_major_rows(offsets[-1], len(leaves[0].values), ranks)
     # If every sequence is empty, a step on no rows still shows the outputs' shapes.
-    sizes = step_sizes(offsets[-1].diff().cpu()).tolist() or [0]
+    sizes = step_sizes(on_host(offsets[-1]).diff()).tolist() or [0]
     ordered = tree_map(lambda memory: memory.index_select(0, order), memories)
     outputs, last = run([leaf.values.index_select(0, rows) for leaf in leaves], sizes, ordered)
     return (

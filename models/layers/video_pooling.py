@@ -1,6 +1,8 @@
 """The published ways to pool one modality's frames into one vector per video."""
 
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -111,9 +113,18 @@ class MaskedBatchNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width))
-        self.register_buffer("running_mean", torch.zeros(width))
-        self.register_buffer("running_var", torch.ones(width))
+        self.register_buffer("running_mean", torch.zeros(width, dtype=torch.float32))
+        self.register_buffer("running_var", torch.ones(width, dtype=torch.float32))
         self.momentum, self.eps = momentum, eps
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # In half precision, a running mean would stop short of its target once its steps round to nothing.
+        statistics = {"running_mean": self.running_mean, "running_var": self.running_var}
+        super()._apply(fn, recurse)
+        for name, before in statistics.items():
+            if (after := getattr(self, name)).itemsize < 4:
+                setattr(self, name, before.to(after.device, torch.float32))
+        return self
 
     def forward(self, rows: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalises `[N, width]`. Rows where the mask `[N]` is false count for nothing."""

@@ -35,7 +35,7 @@ class MeanNLL(CountingMetric):
 
     def compute(self) -> Tensor:
         mean = torch.nan if self.num_infinite or not self.count else self.total.item() / _SCALE / self.count.item()
-        return torch.tensor(mean, device=self.device)
+        return torch.tensor(mean, dtype=torch.float32, device=self.device)
 
 
 class StandardError(Metric):

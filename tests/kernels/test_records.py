@@ -152,3 +152,10 @@ def test_a_shard_that_vanishes_is_named(compiled, many_shards):
     (many_shards[0] / "train40.tfrecord").unlink()
     with pytest.raises(FileNotFoundError, match=r"train40\.tfrecord"):
         dataset[80]
+
+
+def test_records_are_parsed_by_the_kernel_where_it_cannot_read_files(compiled, monkeypatch):
+    for name in ("sysconf", "pread"):
+        monkeypatch.delattr(os, name, raising=False)
+    monkeypatch.delattr(compiled, "read_records", raising=False)
+    assert_both_readers_agree(monkeypatch, GOLDEN, train_files="frame.tfrecord")

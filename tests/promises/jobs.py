@@ -67,7 +67,7 @@ def write_corpora(folder):
 
 
 def make_job(family, corpora=None, **loader):
-    """A new model and datamodule. Each has a handful of batches an epoch, and awkward split sizes."""
+    """A new model and datamodule. Each has a handful of batches per epoch, and awkward split sizes."""
     rng = np.random.default_rng(0)
     if family == "numbers":
         return Net(loader.pop("schedule", "step")), Numbers(**loader)

@@ -14,16 +14,18 @@ class Collector(Callback):
     """Takes an epoch from the training loader's own code path, with every wait for the device an error."""
 
     def on_train_start(self, trainer, model):
-        trainer.datamodule.set_epoch(0)
-        loader = trainer.datamodule.train_dataloader()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            self.batches = list(loader)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        # Whether or not an earlier test has, a first pass starts the libraries and fills the pool of pinned memory.
+        for mode in ("default", "error"):
+            trainer.datamodule.set_epoch(0)
+            loader = trainer.datamodule.train_dataloader()
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                self.batches = list(loader)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype", "ignore:.*use of fork")
 @pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batches_reach_the_gpu_unchanged_and_without_a_wait(corpora, family, num_workers):

@@ -84,11 +84,14 @@ def counting_waits():
     waits = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warn_always = torch.is_warn_always_enabled()
+        torch.set_warn_always(True)  # or an earlier test might have used up a warning that comes only once
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield waits
         finally:
             torch.cuda.set_sync_debug_mode("default")
+            torch.set_warn_always(warn_always)
     waits += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
 
 
@@ -119,7 +122,7 @@ def test_gpu_agrees_with_cpu(name, monkeypatch):
 @pytest.mark.parametrize("name", EVERY_LAYER)
 def test_gpu_layer_waits_only_for_lengths(name):
     module, batch = EVERY_LAYER[name]().cuda(), batch_on("cuda")
-    module(batch)  # libraries may wait while they start up
+    module(batch_on("cuda"))  # libraries may wait while they start up
     with counting_waits() as waits:
         module(batch)
     assert len(waits) == (name in WAIT_ONCE), waits

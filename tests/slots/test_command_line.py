@@ -1,10 +1,10 @@
-from batchwell.models import SequenceClassifier
 import json
 from pathlib import Path
 
 import pytest
 
 from batchwell.cli import main
+from batchwell.models import SequenceClassifier
 from examples import sentiment
 from tests.helpers import QUIET, read_json_lines, write_json_lines
 from tests.sequences.samples import sentences
@@ -53,7 +53,7 @@ def test_saved_config_keeps_the_order_of_slots_and_predicts_without_labels(confi
         (
             "kind: dense",
             "kind: float",
-            "Slot 'image': kind must be one of dense, index, sparse_binary, sparse_float, text, category, but got 'float'",
+            "Slot 'image': kind must be one of dense, index, sparse_binary, sparse_float, text, category, but got",
         ),
         ("train.jsonl", "trian.jsonl", "trian.jsonl does not exist"),
         ("tokens:", "words:", "needs the field 'tokens', but the data has only words"),

@@ -1,4 +1,3 @@
-import kaldi_native_fbank as kaldi
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,8 @@ TOLERANCE = 5e-3
 
 
 def kaldi_fbank(samples, num_bins=40, energy=True, sample_rate=16_000, frame_ms=25.0, hop_ms=10.0):
+    import kaldi_native_fbank as kaldi  # not at the top, since `make gpu` collects this file without it
+
     options = kaldi.FbankOptions()
     options.frame_opts.dither, options.frame_opts.samp_freq = 0, sample_rate
     options.frame_opts.frame_length_ms, options.frame_opts.frame_shift_ms = frame_ms, hop_ms

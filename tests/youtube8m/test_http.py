@@ -65,7 +65,7 @@ def test_a_403_says_so(web, path):
         opened(web.url + SHARDS)
 
 
-def test_a_window_fetches_each_shard_once_an_epoch(web):
+def test_a_window_fetches_each_shard_once_per_epoch(web):
     loader = opened(web.url + SHARDS, shuffle_window=1, batch_size=8).train_dataloader()
     web.requests.clear()
     assert_same_batches(loader, opened(f"{web.root}{SHARDS}", shuffle_window=1, batch_size=8).train_dataloader())
