@@ -21,6 +21,7 @@ from batchwell.offsets import (
     Offsets,
     length_mask,
     lengths_of,
+    longest_length,
     nest,
     offsets_of,
     rank_by_length,
@@ -121,7 +122,7 @@ class Ragged(NamedTuple):
 
     def longest(self) -> tuple[int, ...]:
         """The greatest length on each level, outermost first. On a GPU this may wait for the device."""
-        return tuple(int(lengths_of(on_host(level)).max()) if len(level) > 1 else 0 for level in self.offsets)
+        return tuple(map(longest_length, self.offsets))
 
     def to_padded(self, fill: float = 0, sizes: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
         """Returns the values as ``[B, T, ...]`` and a mask ``[B, T]``; two levels give ``[B, S, T, ...]``.

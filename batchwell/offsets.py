@@ -31,6 +31,14 @@ def lengths_of(offsets: Tensor) -> Tensor:
     return offsets.diff()
 
 
+def longest_length(offsets: Tensor) -> int:
+    """The greatest length, or 0 if there is no sequence."""
+    if torch.compiler.is_compiling():
+        return int(offsets.diff().max()) if len(offsets) > 1 else 0
+    borders = on_host(offsets).numpy()
+    return int((borders[1:] - borders[:-1]).max(initial=0))
+
+
 def array_offsets(lengths: NDArray[Any] | Sequence[int]) -> Array:
     """`offsets_of` in NumPy, for readers."""
     offsets = np.zeros(len(lengths) + 1, np.int64)

@@ -17,7 +17,7 @@ from batchwell.buffers import recycled_empty
 from batchwell.devices import move, on_host, on_host_if_known
 from batchwell.offsets import Array, Offsets, array_offsets, gather_rows, locate_rows, ranges_end_to_end
 
-_THREAD_BYTES = 16 << 20  # the least work that is worth a thread
+_THREAD_BYTES = 32 << 20  # the least work that is worth a thread
 _BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
 _NUMPY_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 

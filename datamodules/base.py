@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchwell.arguments import whole_number
 from batchwell.batch import Batch
@@ -36,6 +38,7 @@ from batchwell.datamodules.protocol import complete_protocol
 from batchwell.datamodules.saved_options import SavesOptions
 from batchwell.datamodules.storage.cache import digest
 from batchwell.datamodules.storage.folders import cache_folder
+from batchwell.devices import is_list_of_text
 from batchwell.extras import import_extra
 from batchwell.files import FileWatch
 from batchwell.plain import to_plain
@@ -231,6 +234,17 @@ class BaseDataModule(SavesOptions, ABC):
     def teardown(self, stage: str) -> None:
         if self.trainer and self._limit_val_batches is not None:
             self.trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """As Lightning's, but without a search for tensors in each string of a field such as `id`."""
+        model = self.trainer.lightning_module if self.trainer else None
+        if model is not None and is_overridden("transfer_batch_to_device", model):
+            return model.transfer_batch_to_device(batch, device, dataloader_idx)
+        if type(batch) is not dict:
+            return move_data_to_device(batch, device)
+        return {
+            name: each if is_list_of_text(each) else move_data_to_device(each, device) for name, each in batch.items()
+        }
 
     def dataset(self, split: Split) -> BatchDataset:
         """The dataset of a split that `setup` has opened."""

@@ -7,15 +7,12 @@ from copy import deepcopy
 from types import FrameType
 from typing import Any, Literal
 
-import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor
 from torchmetrics import Metric
 
-from batchwell.devices import is_list_of_text
 from batchwell.plain import without_numpy
 from batchwell.training.install import put_first, track_training
 from batchwell.training.record import forget_record, load_record, save_record
@@ -109,14 +106,6 @@ class ReferenceModel(LightningModule, ABC):
             self.log("train/loss", loss, batch_size=batch_size)
             # With prog_bar=True, Lightning would read this value back from the device again at every later step.
             self.trainer.progress_bar_metrics["train/loss"] = loss.item()
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """As Lightning's, but without a search for tensors in each string of a field such as `id`."""
-        if type(batch) is not dict:
-            return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        return {
-            name: each if is_list_of_text(each) else move_data_to_device(each, device) for name, each in batch.items()
-        }
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         if (trainer := self.attached_trainer) is None:

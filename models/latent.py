@@ -91,14 +91,14 @@ class LatentModel(ReferenceModel):
     def draw_noise(self, k: int, count: int, size: int) -> Tensor:
         """Standard normal noise `[k, count, size]` for the `count` images of a call of `log_weights`.
 
-        In scoring, each image then has a stream of its own, which is the same at any batch size and on any device.
+        In scoring, each image then has a stream of its own, which is the same at any batch size, precision and device.
         """
         if not self._generators:
             return torch.randn(count, k, size, device=self.device).transpose(0, 1)
         if count != len(self._generators):
             raise ValueError(f"draw_noise needs the number of images, {len(self._generators)}, but got {count}.")
-        noise = torch.stack([torch.randn(k, size, generator=generator) for generator in self._generators])
-        return noise.to(self.device).transpose(0, 1)
+        noise = torch.stack([torch.randn(k, size, generator=each, dtype=torch.float32) for each in self._generators])
+        return noise.to(self.device, torch.get_default_dtype()).transpose(0, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         """Each image's training bound on its log-likelihood, `[B]`, with noise from torch's global generator."""

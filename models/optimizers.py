@@ -1,9 +1,17 @@
-"""Optimizers that torch defines otherwise than the published recipes."""
+"""An optimizer and a schedule that torch does not have in this form."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_WARM_UP_SHARE = 0.05
+
+
+def warm_cosine(step: int, total: float) -> float:
+    """The share of the learning rate at a step: it rises briefly, and falls along a cosine to 0 at `total`."""
+    return min((step + 1) / (_WARM_UP_SHARE * total), 1) * (1 + math.cos(math.pi * min(step / total, 1))) / 2
 
 
 class RMSprop(torch.optim.RMSprop):

@@ -78,7 +78,7 @@ class SequenceClassifier(ReferenceModel):
             )
         if label is None or label["kind"] != "index" or label["levels"]:
             raise ValueError(
-                f"label_slot={self.label_slot!r} must name a category, or an index slot with levels=0, but it is "
+                f"label_slot={self.label_slot!r} must name an index slot with levels=0, or a category, but it is "
                 f"{label}. The slots are {', '.join(slots)}."
             )
         dim = items["dim"] if items["kind"] == "index" else math.prod(field["shape"][items["levels"] :])

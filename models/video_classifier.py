@@ -14,25 +14,21 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, StepLR
 
 from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
-from batchwell.devices import move
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.metrics.segments import SegmentMetrics
 from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics, best_classes
+from batchwell.models.mixup import mix_examples
 from batchwell.models.modes import precise
-from batchwell.models.optimizers import RMSprop
+from batchwell.models.optimizers import RMSprop, warm_cosine
 from batchwell.models.video_networks import (
-    AttentionNetwork,
+    NETWORKS,
     OwnEncoderNetwork,
     Widths,
-    attention_cluster_network,
-    attention_lstm_network,
-    joined_frames,
-    mean_network,
-    nextvlad_network,
+    dequantized,
 )
 from batchwell.models.video_weights import class_ids, read_checkpoint, unwhitening_scale, weights_for_classes
-from batchwell.quantization import BIAS, MINIMUM, SCALE
+from batchwell.quantization import BIAS, MINIMUM
 from batchwell.training.record import load_record, record_of
 
 Encoder = Literal["lstm", "attention_cluster", "nextvlad", "logistic", "moe", "attention"]
@@ -198,7 +194,8 @@ class VideoClassifier(ReferenceModel):
             self._eigenvalues_missing = False
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        batch = self._mixed(batch) if self.hparams["mixup"] else batch
+        if self.hparams["mixup"]:
+            batch = mix_examples(batch, _features(self.require_spec()), self.hparams["mixup"])
         logits = precise(self(batch))
         labels, rated = batch["labels"].to(logits.dtype), batch.get("rated")  # an unrated class is unknown, not absent
         loss = functional.binary_cross_entropy_with_logits(logits, labels, rated, reduction="sum") / len(labels)
@@ -248,7 +245,7 @@ class VideoClassifier(ReferenceModel):
         if options["schedule"] == "cosine":
             if not 0 < (total := self.trainer.estimated_stepping_batches) < math.inf:
                 raise ValueError("schedule='cosine' needs to know when training ends. Set max_epochs or max_steps.")
-            schedules.append({"scheduler": LambdaLR(optimizer, partial(_cosine, total=total)), "interval": "step"})
+            schedules.append({"scheduler": LambdaLR(optimizer, partial(warm_cosine, total=total)), "interval": "step"})
         if steps := options["decay_every_steps"]:
             schedules.append({"scheduler": StepLR(optimizer, steps, options["lr_decay"]), "interval": "step"})
         if epochs := options["decay_at_epochs"]:
@@ -260,7 +257,7 @@ class VideoClassifier(ReferenceModel):
         self._eigenvalues_missing = False
 
     def _named_network(self, widths: Widths, num_classes: int, spec: Spec) -> Any:
-        make, names = _NETWORKS[self.hparams["encoder"]]
+        make, names = NETWORKS[self.hparams["encoder"]]
         return make(
             widths, num_classes, **{name: self.hparams[name] for name in names if self.hparams[name] is not None}
         )
@@ -284,28 +281,10 @@ class VideoClassifier(ReferenceModel):
         return inputs
 
     def _floats(self, values: Tensor, *, is_rgb: bool) -> Tensor:
-        values = _dequantized(values)
+        values = dequantized(values)
         if is_rgb and self.hparams["eigen_file"]:
             values = (values - (BIAS - MINIMUM)) * self.rgb_scale
         return values.to(self.dtype)
-
-    def _mixed(self, batch: Batch) -> Batch:
-        """Each example mixed with the one before it, which is repeated or cut to its length."""
-        if "rated" in batch:
-            raise ValueError("mixup cannot mix segments, whose classes are rated in only some. Set it to 0.")
-        labels, concentration = batch["labels"], torch.tensor(self.hparams["mixup"], dtype=torch.float32)
-        shares = torch.distributions.Beta(concentration, concentration).sample([len(labels), 1])
-        shares = move(shares.minimum(1 - shares), labels.device)
-        mixed = {"labels": labels.float().lerp(labels.roll(1, 0).float(), shares)}
-        for name in _features(self.require_spec()):
-            frames, lengths = joined_frames(batch, [name])
-            frames = precise(_dequantized(frames))
-            steps = torch.arange(frames.shape[1], device=frames.device) % lengths.roll(1)[:, None]
-            others = frames.roll(1, 0).gather(1, steps[..., None].expand_as(frames))
-            frames = frames.lerp(others, shares[..., None].to(frames.dtype))
-            is_vector = getattr(batch[name], "ndim", 0) == 2
-            mixed |= {name: frames[:, 0]} if is_vector else {name: frames, f"{name}_lengths": lengths}
-        return batch | mixed
 
     def _class_names(self) -> list[str] | None:
         return getattr(self._datamodule(), "class_names", None) or self.require_spec().get("class_names")
@@ -320,7 +299,7 @@ class VideoClassifier(ReferenceModel):
 
     def _check_options(self, *, is_named: bool) -> None:
         options = self.hparams
-        sizes = _NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))][1] if is_named else ()
+        sizes = NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))][1] if is_named else ()
         one_of("optimizer", options["optimizer"], _OPTIMIZERS)
         if one_of("schedule", options["schedule"], ("constant", "cosine")) == "cosine" and (
             options["decay_every_steps"] or options["decay_at_epochs"]
@@ -339,27 +318,9 @@ _OPTIMIZERS: dict[str, Any] = {
     "rmsprop": RMSprop,
 }
 
-# Each encoder's network, and the options that it takes.
-_NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "lstm": (attention_lstm_network, ("embedding_size", "lstm_size", "hidden_sizes", "dropout")),
-    "attention_cluster": (attention_cluster_network, ("num_clusters", "hidden_sizes", "dropout")),
-    "nextvlad": (nextvlad_network, ("num_clusters", "expansion", "num_groups", "hidden_sizes", "dropout")),
-    "logistic": (mean_network, ()),
-    "moe": (mean_network, ("num_experts",)),
-    "attention": (AttentionNetwork, ("hidden_sizes", "dropout")),
-}
 _NEED_FRAMES = ("lstm", "attention_cluster", "nextvlad")
-_WARM_UP_SHARE = 0.05
 
 
 def _features(spec: Spec) -> list[str]:
     """The fields that are inputs. Only other data than batchwell's, and version 0.1, leave them unnamed."""
     return list(spec.get("features") or [name for name in ("rgb", "audio") if name in spec["fields"]] or ["rgb"])
-
-
-def _dequantized(values: Tensor) -> Tensor:
-    return values.float().mul_(SCALE).add_(BIAS) if values.dtype == torch.uint8 else values
-
-
-def _cosine(step: int, total: float) -> float:
-    return min((step + 1) / (_WARM_UP_SHARE * total), 1) * (1 + math.cos(math.pi * min(step / total, 1))) / 2

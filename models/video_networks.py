@@ -20,6 +20,7 @@ from batchwell.models.layers.video_pooling import (
     NeXtVLAD,
 )
 from batchwell.offsets import length_mask
+from batchwell.quantization import BIAS, SCALE
 
 Widths = Mapping[str, int]
 """The width of each feature that a network takes."""
@@ -191,6 +192,22 @@ def mean_network(widths: Widths, num_classes: int, *, num_experts: int | None = 
         list(widths),
         MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes),
     )
+
+
+# Each encoder's network, and the options that it takes.
+NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "lstm": (attention_lstm_network, ("embedding_size", "lstm_size", "hidden_sizes", "dropout")),
+    "attention_cluster": (attention_cluster_network, ("num_clusters", "hidden_sizes", "dropout")),
+    "nextvlad": (nextvlad_network, ("num_clusters", "expansion", "num_groups", "hidden_sizes", "dropout")),
+    "logistic": (mean_network, ()),
+    "moe": (mean_network, ("num_experts",)),
+    "attention": (AttentionNetwork, ("hidden_sizes", "dropout")),
+}
+
+
+def dequantized(values: Tensor) -> Tensor:
+    """Bytes as the floats that they stand for. Floats stay as they are."""
+    return values.float().mul_(SCALE).add_(BIAS) if values.dtype == torch.uint8 else values
 
 
 def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:

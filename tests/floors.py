@@ -1,9 +1,12 @@
-"""Prints each requirement of batchwell and of its users' extras at its floor, as constraints for pip."""
+"""Prints each requirement of batchwell and of its users' extras at its floor, for pip."""
 
 import re
 import sys
 import tomllib
 from pathlib import Path
+
+# A pair that fits the oldest s3fs. pip would try hundreds of others first.
+TEST_TOOLS = ["aiobotocore==2.19.0", "boto3==1.36.3"]
 
 
 def floors():
@@ -22,4 +25,4 @@ def floors():
 
 
 if __name__ == "__main__":
-    sys.stdout.write("\n".join(floors()) + "\n")
+    sys.stdout.write("\n".join([*floors(), *TEST_TOOLS]) + "\n")

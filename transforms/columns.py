@@ -30,10 +30,12 @@ def join_column(slot: Slot, column: Sequence[Any]) -> Tensor | Ragged | Sparse |
     """Joins one value per sample. A ``ValueError`` shows a value that does not fit, but not whose it is."""
     if slot.kind == "text":
         return _texts(column)
-    is_token_list = kernels.enabled and slot.kind == "index" and slot.levels == 1
-    if is_token_list and (joined := kernels.compiled.join_indices(column, slot.dim or 0)):
-        numbers, border = np.frombuffer(joined, np.int64), len(column) + 1
-        return Ragged(torch.from_numpy(numbers[border:]), (torch.from_numpy(numbers[:border]),))
+    if kernels.enabled and slot.kind == "index" and slot.levels < 2:
+        lists = column if slot.levels else [column]
+        if joined := kernels.compiled.join_indices(lists, slot.dim or 0):
+            numbers = np.frombuffer(joined, np.int64)
+            indices = torch.from_numpy(numbers[len(lists) + 1 :])
+            return Ragged(indices, (torch.from_numpy(numbers[: len(lists) + 1]),)) if slot.levels else indices
     items: Items = column
     offsets = []
     for level in range(slot.levels):

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from batchwell.cli import COMMANDS
@@ -11,7 +10,7 @@ from batchwell.datamodules.youtube8m.download import download_youtube8m
 from batchwell.synthetic.timit import write_timit
 from batchwell.synthetic.youtube8m import write_youtube8m
 
-_CORPORA: dict[str, dict[str, Callable[..., Path]]] = {
+_CORPORA: dict[str, dict[str, Callable[..., Any]]] = {
     "synthesize": {"timit": write_timit, "youtube8m": write_youtube8m},
     "download": {"youtube8m": download_youtube8m},
 }

@@ -131,9 +131,28 @@ static bool read_feature(Column *column, size_t *count) {
     return is_single;
 }
 
+// Takes frames of bytes for as long as they have the shortest encoding, which is how every writer stores them.
+static bool read_usual_frames(Column *column, Span *frames, size_t *num_frames) {
+    uint8_t buffer[3 * (1 + 10)], *const end = buffer + sizeof buffer, *start = end;
+    for (int depth = 0; depth < 3; depth++) {  // the value, its BytesList and its Feature are each field 1
+        uint8_t header[1 + 10] = {1 << 3 | DELIMITED}, *at = header + 1;
+        size_t size = column->width + (size_t)(end - start);
+        for (; size > 127; size >>= 7) *at++ = (uint8_t)(size | 128);
+        *at++ = (uint8_t)size;
+        memcpy(start -= at - header, header, (size_t)(at - header));
+    }
+    size_t prefix = (size_t)(end - start);
+    for (; span_size(*frames) >= prefix + column->width && !memcmp(frames->at, start, prefix); *num_frames += 1) {
+        Span frame = {frames->at + prefix, frames->at + prefix + column->width};
+        if (!append(*num_frames < column->max_frames ? column : NULL, frame)) return false;
+        frames->at = frame.end;
+    }
+    return true;
+}
+
 static bool read_frames(Column *column, size_t *num_frames) {
     Span frames = column->found;
-    if (!frames.at) return false;
+    if (!frames.at || (column->form == BYTE_FRAMES && !read_usual_frames(column, &frames, num_frames))) return false;
     FOR_EACH_FIELD(field, frames) {
         uint64_t kind;
         Span list;

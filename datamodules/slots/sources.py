@@ -119,11 +119,10 @@ class CollatedDataset(SlotDataset):
         self.examples = _frame_rows(examples, slots) if _is_data_frame(examples) else examples
         # A Hugging Face dataset stores a class as its number.
         features = getattr(examples, "features", None)
-        columns = {name: features.get(name) for name in slots} if isinstance(features, Mapping) else {}
         self._class_names = {
             name: column.names
-            for name, column in columns.items()
-            if slots[name].kind == "category" and hasattr(column, "names")  # type: ignore[union-attr]
+            for name, column in (features.items() if isinstance(features, Mapping) else ())
+            if name in slots and slots[name].kind == "category" and hasattr(column, "names")
         }
         place = f"The {split} split, example"
         self._collator = Collator(slots, self._fetch([0])[0], place, predicts=split == "predict")

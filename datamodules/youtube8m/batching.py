@@ -40,7 +40,7 @@ class VideoBatching(FixedSize):
             raise ValueError("Every training example has the weight 0. Check sample_weights and train_subset.")
         ends = self.weights[order].cumsum()
         points = (rng.random() + np.arange(len(examples))) * (ends[-1] / len(examples))
-        return order[ends[:-1].searchsorted(points, "right")]
+        return order.take(ends[:-1].searchsorted(points, "right"))
 
     def shuffled(self, examples: Indices, rng: np.random.Generator) -> Plan:
         order = rng.permutation(examples)
@@ -53,7 +53,7 @@ class VideoBatching(FixedSize):
 def balancing_weights(classes: Indices, owners: Indices, num_examples: int) -> Weights:
     """Each class shares a weight of 1 among its examples. So do the examples that have no class."""
     weights = np.bincount(owners, 1 / np.bincount(classes)[classes], num_examples)
-    return np.where(weights > 0, weights, 1 / max(np.count_nonzero(weights == 0), 1))
+    return np.where(weights > 0, weights, 1 / max(int((weights == 0).sum()), 1))
 
 
 def checked_weights(given: Any, num_examples: int) -> Weights:

@@ -60,7 +60,10 @@ class Catalog:
         for start in tqdm(range(0, size, step), "Reading the labels", unit="batch", delay=1):
             batch = self.index.read(np.arange(start, min(start + step, size)), self.max_frames, self.lists)
             ids = [name.encode() for name in batch["id"]]
-            arrays = {"id": np.frombuffer(b"".join(ids), np.uint8), "id-counts": np.array([*map(len, ids)], np.int64)}
+            arrays: dict[str, NDArray[Any]] = {
+                "id": np.frombuffer(b"".join(ids), np.uint8),
+                "id-counts": np.array([*map(len, ids)], np.int64),
+            }
             for key in ("labels", *(feature.key for feature in self.lists)):
                 arrays |= {key: batch[key].values.numpy(), f"{key}-counts": batch[key].lengths.numpy()}
             if self.index.layout.level == "frame":

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 import numpy as np
@@ -19,6 +18,7 @@ from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.storage.folders import data_folder
+from batchwell.datamodules.youtube8m import faults
 from batchwell.datamodules.youtube8m.batching import VideoBatching, Window, balancing_weights, checked_weights
 from batchwell.datamodules.youtube8m.catalog import Catalog
 from batchwell.datamodules.youtube8m.columns import Form
@@ -28,7 +28,7 @@ from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.ranges import Storage, is_url
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
 from batchwell.datamodules.youtube8m.shards import find_shards, locate
-from batchwell.datamodules.youtube8m.split_index import SplitIndex, common_kind
+from batchwell.datamodules.youtube8m.split_index import SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
 from batchwell.plain import without_numpy
 from batchwell.transforms.compose import Transform
@@ -46,11 +46,6 @@ _PUBLISHED_VIDEOS: dict[int, dict[Split, int]] = {
     2018: {"train": 3_888_919, "val": 1_112_356, "test": 1_112_356},
 }
 _PUBLISHED_FRAME_LIMIT = 300
-_UNLABELLED = "Some shards of the {split} split have no labels, such as {shard}."
-_LOST_TO_CASE = (
-    "No two files of the {split} split have names that differ only by case, though the dataset's do. This copy has "
-    "lost files on a case-insensitive disk; unpack it again on a case-sensitive one."
-)
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +185,11 @@ class YouTube8MDataModule(BaseDataModule):
         index = self._index(split)
         for name in ("class_names", "class_ids"):  # read again, like the shards
             vars(self).pop(name, None)
-        self._check_index(split, index)
+        if faults.shared_kind({**self.indexes, split: index}).level == "video" and self.num_segments is not None:
+            raise ValueError(
+                f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
+            )
+        faults.warn_of_losses(split, index)
         if split == "train" and self.shuffle_window:
             index.read_whole_shards(self.shuffle_window)
         videos = np.arange(len(index))
@@ -267,13 +266,8 @@ class YouTube8MDataModule(BaseDataModule):
     def _dataset(self, split: Split, index: SplitIndex, videos: Indices) -> VideoDataset:
         num_classes = None if split == "predict" else self.num_classes
         dataset = VideoDataset(index, self._catalog(index), videos, num_classes=num_classes, class_ids=self.class_ids)
-        if num_classes and (shard := index.unlabelled_shard):
-            if index.all_start_unlabelled:
-                raise ValueError(
-                    f"The videos of the {split} split have no labels, as in {shard}. YouTube-8M's test shards are "
-                    "only for predicting; train and score on the train and validate shards."
-                )
-            warnings.warn(_UNLABELLED.format(split=split, shard=shard), stacklevel=2)
+        if num_classes:
+            faults.require_labels(split, index)
         if self._drops_negatives(split):
             dataset.videos = videos[np.unique(dataset.example_classes()[1])]
             log.info("%d of the %d examples of the %s split have one of the classes.", len(dataset), len(videos), split)
@@ -293,8 +287,7 @@ class YouTube8MDataModule(BaseDataModule):
         return []
 
     def _label_departures(self, split: Split, index: SplitIndex) -> list[str]:
-        shard = index.unlabelled_shard
-        return [_UNLABELLED.format(split=split, shard=PurePath(shard).name)] if shard else []
+        return faults.label_departures(split, index)
 
     # What all of them share.
 
@@ -310,7 +303,7 @@ class YouTube8MDataModule(BaseDataModule):
             if self.vocabulary and not path:
                 location = locate(self.data_dir, self.vocabulary)
                 raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
-            return path and read_vocabulary(path, self.num_classes)
+            return read_vocabulary(path, self.num_classes) if path else None
 
     @contextmanager
     def _side_file(self, names: Sequence[str | Path]) -> Iterator[Path | None]:
@@ -333,30 +326,8 @@ class YouTube8MDataModule(BaseDataModule):
             ) from error
         return SplitIndex(shards, self.storage, self.cache_dir, self.wanted, skip_corrupt=self.skip_corrupt)
 
-    def _check_index(self, split: Split, index: SplitIndex) -> None:
-        common_kind(self._kinds() | {f"the {split} split": index.kind})
-        for other, opened in self.indexes.items():
-            if other != split and opened.layout.fields != index.layout.fields:
-                raise ValueError(
-                    f"The {split} split has {index.layout.describe()}, but the {other} split has "
-                    f"{opened.layout.describe()}. Use shards of one kind."
-                )
-        if index.kind.level == "video" and self.num_segments is not None:
-            raise ValueError(
-                f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
-            )
-        if faults := index.faults:
-            more = f"\n  ... (indexes[{split!r}].faults has them all)" if len(faults) > 10 else ""
-            listed = "\n  ".join(faults[:10]) + more
-            warnings.warn(f"Left {len(faults)} damaged part(s) out of the {split} split:\n  {listed}", stacklevel=2)
-        if index.lost_files_to_case:
-            warnings.warn(_LOST_TO_CASE.format(split=split), stacklevel=2)
-
-    def _kinds(self) -> dict[str, RecordKind]:
-        return {f"the {split} split": index.kind for split, index in self.indexes.items()}
-
     def _kind(self) -> RecordKind:
-        return common_kind(self._kinds())
+        return faults.shared_kind(self.indexes)
 
     def _departures(self, kind: RecordKind) -> list[str]:
         departures = ["The data is synthetic."] if kind.synthetic else self._release_departures(kind)
@@ -373,12 +344,5 @@ class YouTube8MDataModule(BaseDataModule):
         elif not self._kind().synthetic and (sizes := self._published_sizes(split)) and len(index) not in sizes:
             published = " or ".join(f"{size:,}" for size in sizes)
             departures.append(f"The {split} split has {len(index):,} {self.task}, the benchmark {published}.")
-        if index.lost_files_to_case:
-            departures.append(_LOST_TO_CASE.format(split=split))
-        if split != "predict":
-            departures += self._label_departures(split, index)
-        if index.faults:
-            departures.append(f"{len(index.faults)} damaged part(s) of the {split} split were left out.")
-        if copies := len(index.shard_digests) - len({*index.shard_digests}):
-            departures.append(f"{copies} shard(s) of the {split} split start with the same video as another.")
-        return departures
+        departures += faults.shard_departures(split, index)
+        return departures if split == "predict" else departures + self._label_departures(split, index)

@@ -106,7 +106,7 @@ def _read_plan(url: str, split: str, release: int) -> dict[int, tuple[str, str]]
         files = dict(response.json()["files"])
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{url} is no download plan: expected JSON with the entry 'files'.") from error
-    characters, plan = _CODE_CHARACTERS + "-_" * (release == 2017), {}
+    characters, plan = _CODE_CHARACTERS + "-_" * (release == 2017), dict[int, tuple[str, str]]()
     pattern = re.compile(rf"{split}(?:([{re.escape(characters)}]{{2}})|([0-9]{{4}}))\.tfrecord")
     for name, md5 in files.items():
         if not (match := pattern.fullmatch(str(name))) or not re.fullmatch("[0-9a-fA-F]{32}", str(md5)):

@@ -64,7 +64,7 @@ class ShardWindow:
             missing = [number for number in needed if number not in shards]
             ranges = [(self.files[number][0], 0, self.files[number][1]) for number in missing]
             contents = self.storage.read_many(ranges, remote=any(is_url(each[0]) for each in ranges))
-            shards |= zip(missing, map(memoryview, contents), strict=True)
+            shards |= zip(missing, (memoryview(each) for each in contents), strict=True)
             self._held |= shards
         return [shards[number][offset : offset + size] for number, offset, size in places.tolist()]
 

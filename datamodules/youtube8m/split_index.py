@@ -116,8 +116,13 @@ class SplitIndex:
         return None
 
     @property
-    def all_start_unlabelled(self) -> bool:
-        return len(self._summary["start_unlabelled"]) == len(self.shard_digests)
+    def is_unlabelled(self) -> bool:
+        """Whether that is the first shard, and no other starts with a label."""
+        starts_so = self._summary["start_unlabelled"]
+        return (
+            len(starts_so) == len(self.shard_digests)
+            and self.unlabelled_shard == self.shards[starts_so[0]].shard.location
+        )
 
     @cached_property
     def lost_files_to_case(self) -> bool:

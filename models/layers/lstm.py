@@ -1,6 +1,7 @@
 """An LSTM over ragged sequences."""
 
 import warnings
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +83,7 @@ class SequenceLSTM(nn.Module):
         for layer in range(self.lstm.num_layers):
             values = nn.functional.dropout(values, self.lstm.dropout, layer > 0)
             state = values.new_zeros(directions, int(packed.batch_sizes[0]), self.lstm.hidden_size)
-            weights = [each for part in self.lstm.all_weights[layer * directions :][:directions] for each in part]
+            weights = tuple(chain.from_iterable(self.lstm.all_weights[layer * directions :][:directions]))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
                 values, _, _ = torch.lstm(

@@ -120,7 +120,7 @@ class MaskedBatchNorm(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # In half precision, a running mean would stop short of its target once its steps round to nothing.
         statistics = {"running_mean": self.running_mean, "running_var": self.running_var}
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, before in statistics.items():
             if (after := getattr(self, name)).itemsize < 4:
                 setattr(self, name, before.to(after.device, torch.float32))

@@ -22,12 +22,12 @@ _CLASSES_PER_EXCHANGE = 16
 
 def ranking_keys(scores: Tensor, index: Tensor) -> Tensor:
     """One int64 for each score `[B, C]`. A higher score has a higher key, and of equal ones the earlier example has."""
-    return (sortable_bits(scores) << _INDEX_BITS) | (_LAST_INDEX - index[:, None])
+    return sortable_bits(scores).bitwise_left_shift_(_INDEX_BITS).add_(_LAST_INDEX - index[:, None])
 
 
 def index_of(keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """The examples that these keys are of."""
-    return _LAST_INDEX - (keys & _LAST_INDEX)
+    return np.asarray(_LAST_INDEX - (keys & _LAST_INDEX))
 
 
 class ClassRanking:

@@ -116,7 +116,7 @@ class YouTube8MMetrics(CountingMetric):
 
     def _average_precisions(self, kept: NDArray[np.int64], true: NDArray[np.int64]) -> NDArray[np.float64]:
         sums = np.array([_precision_sum(*pair) for pair in self._by_class(kept, true)])
-        return sums / self.class_positives.cpu().numpy().clip(1)
+        return np.asarray(sums / self.class_positives.cpu().numpy().clip(1))
 
     def compute(self) -> dict[str, Tensor]:
         return {

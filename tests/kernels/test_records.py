@@ -85,7 +85,9 @@ def assert_both_readers_agree(monkeypatch, folder, **options):
 
 @pytest.mark.parametrize("name", ["frame", "video", "frame_2017_keys", "segment"])
 def test_tensorflows_records_take_the_compiled_way(compiled, monkeypatch, name):
-    assert_both_readers_agree(monkeypatch, GOLDEN, train_files=f"{name}.tfrecord", frame_limit=6, batch_size=3)
+    assert_both_readers_agree(
+        monkeypatch, GOLDEN, train_files=f"{name}.tfrecord", frame_limit=6, batch_size=3, num_classes=4716
+    )
 
 
 @pytest.mark.real_data

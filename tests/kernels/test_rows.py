@@ -28,7 +28,7 @@ def test_each_way_gives_the_same_rows(compiled, monkeypatch, kind, longest, size
 @pytest.mark.parametrize("kind", ["halves", "video"])
 def test_batches_that_are_streamed_past_the_cache_on_two_threads(compiled, monkeypatch, kind):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    size = {"halves": 330_001, "video": 27_001}[kind]
+    size = {"halves": 660_001, "video": 54_001}[kind]
     assert_each_way_agrees(monkeypatch, kind, size, size, 0)
 
 

@@ -11,7 +11,7 @@ from batchwell.devices import move_with_copy, on_host
 from batchwell.models import VAE, ConvVAE, FrameClassifier, SequenceClassifier, SpeechCTC, VideoClassifier, layers
 from batchwell.transforms import ConvReshape, SpecAugment
 from tests.helpers import quiet_trainer, ready
-from tests.promises.jobs import make_job
+from tests.promises.jobs import Net, make_job
 from tests.sequences.samples import SENTENCE_SLOTS, sentences
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def test_a_training_step_reads_nothing_back(corpora, job):
     model.to(META).log_training_loss = lambda *args: None
     on_the_host = loader.pipeline.on_host(loader.dataset.batch(next(iter(loader.sampler)).indices), 0)
     with CountReads(META) as mode:
-        batch = model.transfer_batch_to_device(loader.pipeline.on_device(on_the_host, 0, META), META, 0)
+        batch = data.transfer_batch_to_device(loader.pipeline.on_device(on_the_host, 0, META), META, 0)
         step = (
             model.training_step(batch, 1)
             if isinstance(model, VAE | ConvVAE | VideoClassifier)
@@ -122,6 +122,16 @@ def test_no_string_is_searched_for_tensors(corpora, monkeypatch):
     quiet_trainer(max_steps=1, limit_val_batches=0).fit(*make_job("video", corpora))
     assert searched
     assert not any(isinstance(data, list) or (isinstance(data, dict) and "id" in data) for data in searched)
+
+
+@pytest.mark.filterwarnings("ignore:You have overridden")
+def test_a_models_own_transfer_hook_still_runs():
+    class Doubling(Net):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch | {"index": 2 * batch["index"]}
+
+    (scores,) = quiet_trainer().test(Doubling(), data := make_job("numbers")[1], verbose=False)
+    assert scores["test/mean_index"] == len(data.test_dataset) - 1
 
 
 def test_dropout_between_lstm_layers_is_torchs_own_without_cudnns_state():

@@ -188,7 +188,9 @@ def test_splits_that_share_a_sentence_are_noticed_whatever_their_own_numbers(cap
 def test_predicting_passes_over_placeholders_and_keeps_the_id(source, label, labels):
     rows = [{"id": f"00{number}", "text": "a b", "label": each} for number, each in enumerate(labels)]
     data = SlotDataModule(SLOTS | {"label": label}, train=[("b", 0), ("b", 1)], test=source(rows))
-    (batch,) = ready(data, "predict").predict_dataloader()
+    data.prepare_split("predict")
+    data.setup("predict")
+    (batch,) = data.predict_dataloader()
     assert (batch["id"], batch["text"].values.tolist()) == (["000", "001"], [0, 1, 0, 1])
     assert batch["label"].tolist() == [1, -1] if labels[0] == 1 else "label" not in batch
 

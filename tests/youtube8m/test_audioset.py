@@ -82,7 +82,13 @@ def test_attention_is_the_weighted_mean_of_the_real_frames_probabilities():
 
 
 def test_the_config_learns_and_tabulates_each_class(tmp_path):
-    flags = ["--model.hidden_sizes=[16,16]", "--trainer.max_epochs=12", "--data.batch_size=8", "--data.val_share=0.3"]
+    flags = [
+        "--model.hidden_sizes=[16,16]",
+        "--trainer.max_epochs=12",
+        "--model.learning_rate=0.03",
+        "--data.batch_size=8",
+        "--data.val_share=0.3",
+    ]
     main(["fit", "--config=audioset-attention", f"--data.data_dir={write_audioset(tmp_path)}", *flags, *QUIET])
     main(["test", "--ckpt_path=best"])
     run = Path("runs/audioset-attention")

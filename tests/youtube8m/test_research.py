@@ -15,6 +15,7 @@ from batchwell.cli import main
 from batchwell.datamodules import write_shards
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import YouTube8MMetrics
+from batchwell.models.mixup import mix_examples
 from batchwell.models.optimizers import RMSprop
 from batchwell.synthetic import write_youtube8m
 from tests.helpers import QUIET, indices, quiet_trainer
@@ -102,9 +103,8 @@ def test_a_model_of_one_feature_refuses_data_of_another(tmp_path):
 
 
 def test_mixup_mixes_frames_and_labels_by_the_same_share():
-    spec = {"fields": {"rgb": {"shape": [None, 1]}}, "num_classes": 2}
     batch = {"rgb": torch.tensor([[0.0, 0, 0], [1, 1, 9]])[..., None], "rgb_lengths": torch.tensor([3, 2])}
-    mixed = VideoClassifier(mixup=1.0, spec=spec)._mixed(batch | {"labels": torch.eye(2)})
+    mixed = mix_examples(batch | {"labels": torch.eye(2)}, ["rgb"], 1.0)
     assert 0 < mixed["labels"][0, 1] <= 0.5
     torch.testing.assert_close(mixed["rgb"][0, :, 0], mixed["labels"][0, 1].expand(3))
     torch.testing.assert_close(mixed["rgb"][1, :2, 0], mixed["labels"][1, 1].expand(2))
@@ -194,7 +194,7 @@ def test_unlabelled_shards_serve_only_to_predict(tmp_path):
     with pytest.raises(ValueError, match="test split have no labels"):
         opened(tmp_path, "test", test_files="test*")
     with pytest.warns(UserWarning, match=r"train split have no labels, such as .*test0"):
-        assert "no labels" in opened(tmp_path, train_files="t*").spec["protocol"]["departures"][-1]
+        assert "no labels" in opened(tmp_path, train_files=["train*", "test*"]).spec["protocol"]["departures"][-1]
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
