@@ -25,9 +25,10 @@ test-plain: .venv/installed-dev
 test-matrix: .venv/installed-dev
 	$(BIN)/python $(PYTEST) -m matrix
 
-# The oldest versions that pyproject.toml allows, which need Python 3.11.
+# The oldest versions that pyproject.toml allows, which need Python 3.11. They use parts of newer packages that are
+# deprecated.
 test-floors: .venv-floors/installed
-	.venv-floors/bin/python $(PYTEST) -m "not matrix"
+	.venv-floors/bin/python $(PYTEST) -m "not matrix" -W ignore::DeprecationWarning
 
 # With GCC on Linux. Python is not built with the sanitizer, so its runtime is loaded first.
 fuzz: .venv/installed-dev

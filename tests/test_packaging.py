@@ -10,8 +10,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
+import batchwell
 from batchwell import kernels
+from tests.floors import floors
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("datamodules", "transforms", "models")
@@ -100,3 +103,8 @@ def test_the_gpu_tests_need_only_pytest_beside_batchwell():
     options = ["-m", "gpu", "--collect-only", "-q", "-p", "no:timeout", "-p", "no:xdist"]
     listed = run(sys.executable, "-c", f"{hidden}; sys.exit(pytest.main(sys.argv[1:]))", *options, *files, cwd=ROOT)
     assert "test_resume_is_exact_on_the_gpu" in listed
+
+
+def test_every_dependency_has_a_floor_and_the_citation_has_the_version():
+    assert {"jsonargparse==4.51", "protobuf==4.22", "soundfile==0.11"} < {*floors()}
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_bytes())["version"] == batchwell.__version__

@@ -53,16 +53,13 @@ message_type {
 """
 
 _pool = descriptor_pool.DescriptorPool()  # a private pool cannot clash with TensorFlow's own declarations
-_pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(name))
-
-
-Record = _message("Record")
-FeatureList = _message("FeatureList")
-FloatList = _message("FloatList")
+_file = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+_pool.Add(_file)
+# All of them are held: older protobuf crashes on a message whose class has been garbage-collected.
+_classes: dict[str, Any] = {
+    each.name: message_factory.GetMessageClass(_pool.FindMessageTypeByName(each.name)) for each in _file.message_type
+}
+Record, FeatureList, FloatList = (_classes[name] for name in ("Record", "FeatureList", "FloatList"))
 
 
 def parse_record(payload: bytes | memoryview) -> tuple[Any, Mapping[str, bytes]]:

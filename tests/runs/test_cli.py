@@ -7,6 +7,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 
+from batchwell import kernels
 from batchwell.cli import main
 from batchwell.configs import shipped_configs
 from batchwell.models import VAE
@@ -197,6 +198,7 @@ def test_synthesize_then_inspect(capsys, corpus, config, field, shape):
     assert report["splits"]["train"]["examples"] == 6
     assert report["fields"][field]["shape"] == shape
     assert "synthetic" in " ".join(report["protocol"]["departures"])
+    assert report["loader"]["reader"].startswith("compiled" if kernels.enabled else "protobuf and NumPy")
     assert report["loader"]["examples_per_second"] > 0
     assert imread(report["picture"]).std() > 0.1
     if None in shape:  # one batch holds all six

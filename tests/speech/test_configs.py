@@ -3,6 +3,8 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
+import torch
+from rapidfuzz.distance import Levenshtein
 
 from batchwell.cli import main
 from batchwell.datamodules.speech.phone_sets import fold
@@ -25,6 +27,18 @@ def fit_test_and_predict(*arguments):
     return json.loads(Path("run/results.json").read_text()), predictions
 
 
+def phone_error_rate(corpus, predictions):
+    """From the corpus's own files and the predicted phones, folded to 39."""
+    spec = torch.load("run/checkpoints/last.ckpt", weights_only=True)["batchwell"]["spec"]
+    scored_as, errors, length = dict(zip(spec["phones"], spec["scored_as"], strict=True)), 0, 0
+    for row in predictions:
+        labels = next(corpus.glob(f"*/*/{row['id'].upper().replace('_', '/')}.PHN")).read_text().split()[2::3]
+        reference = list(filter(None, (fold(phone, 39) for phone in labels)))
+        errors += Levenshtein.distance(reference, list(filter(None, map(scored_as.get, row["phones"]))))
+        length += len(reference)
+    return errors / length
+
+
 @pytest.mark.parametrize("config", CONFIGS)
 def test_each_shipped_config_runs_on_the_synthetic_corpus(corpus, config):
     flags = ["--config", config, "--data.data_dir", str(corpus)]
@@ -32,7 +46,7 @@ def test_each_shipped_config_runs_on_the_synthetic_corpus(corpus, config):
         write_pretrained("tiny")
         flags += ["--model.encoder.name=tiny", "--model.encoder.layer=2"]
     results, predictions = fit_test_and_predict(*flags)
-    assert results["metrics"]["test/per"] > 0
+    assert results["metrics"]["test/per"] == pytest.approx(phone_error_rate(corpus, predictions))
     assert (results["protocol"]["scoring"], results["protocol"]["scored_phones"]) == ("kaldi", 39)
     assert results["protocol"]["synthetic"]
     speaker, sentence = predictions[0]["id"].upper().split("_")

@@ -5,8 +5,11 @@ import pytest
 
 from batchwell.callbacks.kaggle import KaggleWriter
 from batchwell.cli import main
+from batchwell.datamodules import YouTube8MDataModule
+from batchwell.models import VideoClassifier
+from batchwell.models.metrics import YouTube8MMetrics
 from batchwell.synthetic.youtube8m import TOPICS, write_youtube8m
-from tests.helpers import read_json_lines
+from tests.helpers import read_json_lines, ready
 
 SMALL = "--model.embedding_size 8 --model.lstm_size 4 --model.hidden_sizes [8,8] --model.num_clusters 2"
 
@@ -17,7 +20,7 @@ def corpus(tmp_path_factory):
 
 
 def fit(name, corpus):
-    options = f"{SMALL} --trainer.max_epochs 1 --trainer.accelerator cpu --trainer.default_root_dir run"
+    options = f"{SMALL} --model.learning_rate 0.03 --trainer.max_epochs 1 --trainer.accelerator cpu --trainer.default_root_dir run"
     main(["fit", "--config", f"youtube8m-{name}", "--data.data_dir", str(corpus), *options.split()])
 
 
@@ -26,8 +29,11 @@ def test_each_config_fits_and_tests_on_the_synthetic_corpus(corpus, name):
     fit(name, corpus)
     main(["test", "--config", "run/config.yaml"])
     results = json.loads(Path("run/results.json").read_text())
-    for score in ("gap", "hit_at_1", "perr", "map", "map_all_classes"):
-        assert 0 <= results["metrics"][f"test/{score}"] <= 1
+    checkpoint, metrics = "run/checkpoints/last.ckpt", YouTube8MMetrics()
+    (batch,) = ready(YouTube8MDataModule.load_from_checkpoint(checkpoint), "test").test_dataloader()
+    metrics.update(VideoClassifier.load_from_checkpoint(checkpoint).eval()(batch).sigmoid(), batch["labels"])
+    for score, value in metrics.compute().items():
+        assert results["metrics"][f"test/{score}"] == pytest.approx(value.item())
     assert results["protocol"]["departures"] == ["The data is synthetic."]
 
 

@@ -180,11 +180,15 @@ def test_padded_frames_need_no_value_from_the_device(encoder):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_mixed_precision_trains(corpus, encoder, device):
-    precision = "bf16-mixed" if device == "cpu" else "16-mixed"
-    trainer = quiet_trainer(max_steps=2, accelerator=device, devices=1, precision=precision, limit_val_batches=1)
-    trainer.fit(small(encoder), YouTube8MDataModule(corpus, num_classes=16, batch_size=4, train_subset=8))
-    assert 0 < trainer.callback_metrics["train/loss"] < 100
-    assert 0 < trainer.callback_metrics["val/gap"] <= 1
+    losses = []
+    for precision in ("32-true", "bf16-mixed" if device == "cpu" else "16-mixed"):
+        torch.manual_seed(0)
+        model = small(encoder, dropout=0.0)
+        trainer = quiet_trainer(max_steps=2, accelerator=device, devices=1, precision=precision, limit_val_batches=1)
+        trainer.fit(model, YouTube8MDataModule(corpus, num_classes=16, batch_size=4, train_subset=8))
+        losses.append(trainer.callback_metrics["train/loss"].item())
+        assert all(weights.isfinite().all() for weights in model.parameters())
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
 @pytest.mark.gpu
