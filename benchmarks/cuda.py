@@ -1,6 +1,6 @@
 """Feeding a GPU. Each part runs alone within a time budget, and prints and saves each row as it ends.
 
-python -m benchmarks.cuda [feeding] [models] [dreg] [--minutes 7] [--output runs/cuda.jsonl]
+python -m benchmarks.cuda [feeding] [models] [mnist-dreg] ... [--minutes 7] [--output runs/cuda.jsonl]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.cli import main as batchwell
 from batchwell.commands.parsing import BatchwellCLI, split_configs
-from batchwell.datamodules import YouTube8MDataModule
+from batchwell.datamodules import YouTube8MDataModule, data_folder
 from batchwell.synthetic import write_youtube8m
 from benchmarks.training import JOBS, quiet_trainer, write_corpora
 
@@ -70,27 +71,28 @@ def models(folder: Path, seconds: float, device: str) -> Rows:
         yield {"config": name, **clock.figures()}
 
 
-def dreg(folder: Path, seconds: float, device: str) -> Rows:
-    """`mnist-dreg` on real MNIST in `BATCHWELL_DATA`. If the budget cuts the schedule short, the row says so."""
-    options = ["--config=mnist-dreg", f"--trainer.default_root_dir={folder}", f"--trainer.accelerator={device}"]
-    options += ["--trainer.devices=1", "--trainer.enable_progress_bar=false", "--data.download=false"]
+def score(config: str, folder: Path, seconds: float, device: str) -> Rows:
+    """Trains and tests a config on its real data, in `BATCHWELL_DATA`. The budget may cut its schedule short."""
+    options = [f"--config={config}", f"--trainer.default_root_dir={folder}", f"--trainer.accelerator={device}"]
+    options += ["--trainer.devices=1", "--trainer.enable_progress_bar=false"]
+    options += [
+        f"--data.data_dir={data_folder(None) / 'audioset'}" if "audioset" in config else "--data.download=false"
+    ]
     start = time.perf_counter()
-    batchwell(["fit", *options, f"--trainer.max_time={json.dumps({'seconds': int(0.8 * seconds)})}"])
+    batchwell(["fit", *options, f"--trainer.max_time={json.dumps({'seconds': int(0.7 * seconds)})}"])
     minutes = (time.perf_counter() - start) / 60
-    batchwell(
-        ["test", *options, *([] if device == "cuda" else ["--trainer.limit_test_batches=1", "--model.test_samples=5"])]
-    )
+    batchwell(["test", *options])
     results = json.loads((folder / "results.json").read_bytes())
-    epochs = torch.load(folder / "checkpoints" / "last.ckpt", weights_only=True)["epoch"]
     yield {
         "minutes of training": minutes,
-        "epochs, of 800": epochs,
+        "cut short": 60 * minutes >= int(0.7 * seconds),
+        "steps": results["protocol"]["training_steps"],
         **results["metrics"],
-        "benchmark": results["protocol"]["benchmark"],
     }
 
 
-PARTS = {"feeding": feeding, "models": models, "dreg": dreg}
+WHOLE_BENCHMARKS = ("mnist-dreg", "audioset-attention", "an4-ctc", "mnist-conv", "static-mnist-conv")
+PARTS = {"feeding": feeding, "models": models, **{name: partial(score, name) for name in WHOLE_BENCHMARKS}}
 
 
 def main(args: list[str] | None = None) -> None:

@@ -177,7 +177,7 @@ class ReferenceModel(LightningModule, ABC):
         datamodule.use_saved_spec(spec)
         wanted, found = self.needs(spec), self.needs(datamodule.spec)
         changes = [
-            f"{name} {wanted.get(name)}, but the data has {found.get(name)}"
+            f"{name} {wanted.get(name)!s:.400}, but the data has {found.get(name)!s:.400}"
             for name in {**wanted, **found}
             if wanted.get(name) != found.get(name)
         ]

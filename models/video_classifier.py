@@ -187,6 +187,9 @@ class VideoClassifier(ReferenceModel):
     def on_fit_start(self) -> None:
         if (source := self.hparams["start_from"]) and not record_of(self)["stages"]:
             checkpoint = read_checkpoint(source)
+            old, new = (_meaning(spec) for spec in (checkpoint["batchwell"]["spec"], self.require_spec()))
+            if old != new:
+                raise ValueError(f"The model of start_from was trained on {old}, but the data has {new}.")
             weights = weights_for_classes(checkpoint, class_ids(self.require_spec()))
             self._check_weights(weights, checkpoint["batchwell"]["model"])
             self.load_state_dict(weights)
@@ -324,3 +327,10 @@ _NEED_FRAMES = ("lstm", "attention_cluster", "nextvlad")
 def _features(spec: Spec) -> list[str]:
     """The fields that are inputs. Only other data than batchwell's, and version 0.1, leave them unnamed."""
     return list(spec.get("features") or [name for name in ("rgb", "audio") if name in spec["fields"]] or ["rgb"])
+
+
+def _meaning(spec: Spec) -> str:
+    """What the inputs and the class numbers stand for."""
+    is_2017 = spec.get("protocol", {}).get("release") == 2017
+    classes = "AudioSet's" if spec.get("task") == "clips" else f"YouTube-8M's {2017 if is_2017 else 2018}"
+    return f"the features {_features(spec)} and {classes} classes"

@@ -40,8 +40,8 @@ def test_side_that_crashes_is_named():
 @pytest.mark.matrix
 def test_the_cuda_benchmark_saves_each_row_and_survives_a_part_that_fails(monkeypatch):
     monkeypatch.setattr(cuda, "JOBS", {name: cuda.JOBS[name] for name in ("mnist-iwae", "youtube8m-logistic")})
-    with pytest.raises(SystemExit, match="failed: dreg"):  # there is no MNIST here
-        cuda.main(["dreg", "feeding", "models", "--device=cpu", "--minutes=0.02", "--output=rows.jsonl"])
+    with pytest.raises(SystemExit, match="failed: mnist-dreg"):  # there is no MNIST here
+        cuda.main(["mnist-dreg", "feeding", "models", "--device=cpu", "--minutes=0.02", "--output=rows.jsonl"])
     rows = read_json_lines("rows.jsonl")
     assert [row["part"] for row in rows] == ["feeding"] * 4 + ["models"] * 2
     assert all(row["steps"] >= 2 and row["share between steps"] < 0.9 for row in rows[4:])

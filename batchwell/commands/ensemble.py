@@ -78,8 +78,7 @@ def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Memb
 @torch.inference_mode()
 def _scores(members: Sequence[_Member], split: Split) -> dict[str, dict[str, float]]:
     def identity(member: _Member) -> tuple[Any, ...]:
-        keys = member.data.example_keys(split)
-        return None if keys is None else keys.tobytes(), class_ids(member.data.spec), member.data.spec.get("task")
+        return member.data.split_sizes[split], class_ids(member.data.spec), member.data.spec.get("task")
 
     first = members[0]
     if other := next((member for member in members if identity(member) != identity(first)), None):
@@ -96,6 +95,8 @@ def _scores(members: Sequence[_Member], split: Split) -> dict[str, dict[str, flo
     metrics = [first.model.new_metrics(first.data.spec).to(first.model.device) for _ in names]
     loaders = [member.data.loader(split) for member in members]
     for on_host in tqdm(zip(*loaders, strict=True), "Scoring", len(loaders[0]), unit="batch", delay=1, leave=False):
+        if any(batch["id"] != on_host[0]["id"] for batch in on_host):
+            raise ValueError(f"The runs have other examples in their {split} splits, or in another order.")
         batches = move_data_to_device(on_host, first.model.device)
         probabilities = [member.model.probabilities(batch) for member, batch in zip(members, batches, strict=True)]
         for metric, values in zip(metrics, [*probabilities, torch.stack(probabilities).mean(0)], strict=True):

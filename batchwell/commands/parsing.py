@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from jsonargparse import ActionYesNo
 from jsonargparse.typing import PositiveInt
@@ -104,6 +104,10 @@ class BatchwellCLI(LightningCLI):
         for name in FLAGS_OF_ONE_CALL:  # a config that another command has printed may hold them
             if not any(action.dest == name for action in parser._actions):
                 parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
+        for action in parser._actions:
+            # typing caches a union in the order that any library first wrote it, and 1 batch is not 1.0 of them.
+            if {*get_args(getattr(action, "_typehint", None))} == {int, float, type(None)}:
+                action._typehint = int | float | None  # type: ignore[attr-defined]
         try:
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/select.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -20,17 +21,25 @@ static void release(Current *current) {
     if (current->descriptor >= 0 && !current->is_held) close(current->descriptor);
 }
 
+// Keeps a copy of a descriptor if it falls below the ceiling. They are given out from the lowest, so that bounds the
+// open files of the whole process. Where there is room, the low ones are left to others, as select() takes no more.
+static void hold(Files files, int64_t file, int descriptor) {
+    if (descriptor < 0 || descriptor + 1 >= files.ceiling) return;
+    int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, files.ceiling > 2 * FD_SETSIZE ? FD_SETSIZE : 0);
+    int32_t none = -1;
+    if (copy >= 0 && (copy >= files.ceiling || !__atomic_compare_exchange_n(&files.descriptors[file], &none, copy, false,
+                                                                            __ATOMIC_RELEASE, __ATOMIC_RELAXED)))
+        close(copy);
+}
+
 static int descriptor_of(Files files, int64_t file, Current *current) {
     if (current->file == file) return current->descriptor;
     release(current);
     *current = (Current){file, __atomic_load_n(&files.descriptors[file], __ATOMIC_ACQUIRE), true};
     if (current->descriptor < 0) {
-        int32_t none = -1;
-        int opened = current->descriptor = open(files.paths + files.path_starts[file], O_RDONLY | O_CLOEXEC);
-        // Descriptors are given out from the lowest, so the ceiling bounds the open files of the whole process.
-        current->is_held =
-            opened >= 0 && opened < files.ceiling &&
-            __atomic_compare_exchange_n(&files.descriptors[file], &none, opened, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        current->descriptor = open(files.paths + files.path_starts[file], O_RDONLY | O_CLOEXEC);
+        current->is_held = false;
+        hold(files, file, current->descriptor);
     }
     return current->descriptor;
 }

@@ -12,6 +12,7 @@ from fsspec.utils import infer_compression
 from batchwell.datamodules.formats.text import MAX_LINE_CHARACTERS, read_raw_lines
 
 _QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+_QUOTED_TAB = re.compile(r'(?:^|\t)"[^"\t]*\t[^"\t]*"(?:\t|$)')
 
 
 def is_table(path: Path) -> bool:
@@ -84,7 +85,9 @@ def _tab_rows(lines: Iterable[str], *, keeps_quotes: bool) -> Iterator[list[str]
         cells = line.split("\t")
         width, was_open = width or len(cells), is_open
         is_open = not keeps_quotes and cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
-        if (is_open or was_open) and len(cells) < width and line.strip():
+        if (is_open or was_open) and (len(cells) < width or width == 1) and line.strip():
             raise csv.Error("a quoted cell seems to span lines, which a TSV file cannot hold; save the table as CSV")
+        if not keeps_quotes and _QUOTED_TAB.search(line):
+            raise csv.Error("a quoted cell seems to hold a tab, which a TSV file cannot; save the table as CSV")
         is_open |= was_open and not line.strip()
         yield [unquote(cell) if '"' in cell else cell for cell in cells]

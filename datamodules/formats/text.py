@@ -1,6 +1,8 @@
 """Text files as people save them: any line ending, a byte-order mark, blank lines, stray spaces."""
 
 import json
+import lzma
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +13,24 @@ from fsspec.implementations.local import LocalFileSystem
 
 MAX_LINE_CHARACTERS = 64 * 2**20
 
+_DAMAGED = "{} is damaged, or not packed as its name says ({}). Replace it."
+
 
 @contextmanager
 def open_file(path: Path, mode: str = "rb", **text_options: str) -> Iterator[IO[Any]]:
     """Opens a local file, unpacking it by its extension. Errors of unpacking and decoding name the file."""
-    # Unlike fsspec.open, this takes brackets in a name literally.
-    with LocalFileSystem().open(str(path), mode, compression="infer", **text_options) as file:
+    try:
+        # Unlike fsspec.open, this takes brackets in a name literally.
+        opened = LocalFileSystem().open(str(path), mode, compression="infer", **text_options)
+    except zipfile.BadZipFile as error:
+        raise ValueError(_DAMAGED.format(path, error)) from error
+    with opened as file:
         try:
             yield file
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
-        except (EOFError, zlib.error, OSError) as error:
-            raise ValueError(f"{path} is damaged, or not packed as its name says ({error}). Replace it.") from error
+        except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError) as error:
+            raise ValueError(_DAMAGED.format(path, error)) from error
 
 
 def read_raw_lines(path: Path) -> Iterator[str]:

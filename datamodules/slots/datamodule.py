@@ -1,5 +1,6 @@
 """A datamodule for any data that slots can describe."""
 
+import warnings
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from torch.utils.data import IterableDataset
 
-from batchwell.arguments import whole_number
+from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.pipeline import Steps
@@ -40,6 +41,8 @@ class SlotDataModule(BaseDataModule):
         val: The validation examples.
         test: The test examples.
         predict: The examples to predict, by default those of `test`. They need no label, and any `id` is kept.
+        label_slots: The slots that `predict` may leave empty. By default those named `label`, `labels` or `target`, or
+            else the last slot.
         max_frames: Batch by length: the ceiling on a batch's size times its longest length.
         length_slot: The slot whose number of items is an example's length; by default the first sequence.
         pad: Whether to pad the ragged slots, as `Pad` does.
@@ -55,6 +58,7 @@ class SlotDataModule(BaseDataModule):
         val: str | Path | Examples | None = None,
         test: str | Path | Examples | None = None,
         predict: str | Path | Examples | None = None,
+        label_slots: list[str] | None = None,
         max_frames: int | None = None,
         length_slot: str | None = None,
         pad: bool = False,
@@ -77,6 +81,9 @@ class SlotDataModule(BaseDataModule):
                 f"but it is {length_slot!r}. A sequence has levels=1 or 2, or a split."
             )
         self.pad = pad
+        usual = [name for name in self.slots if name.lower() in ("label", "labels", "target")] or [*self.slots][1:][-1:]
+        chosen = [label_slots] if isinstance(label_slots, str) else usual if label_slots is None else label_slots
+        self.label_slots = [one_of("Each of label_slots", name, self.slots) for name in chosen]
         self._saved_vocabularies: dict[str, list[str]] = {}
         self._vocabularies: dict[str, list[str]] = {}
 
@@ -87,7 +94,7 @@ class SlotDataModule(BaseDataModule):
 
     def prepare_split(self, split: Split) -> None:
         if isinstance(path := self._source(split), Path):
-            write = partial(cache_file, path=path, slots=self.slots, predicts=split == "predict")
+            write = partial(cache_file, path=path, slots=self.slots, labels=self._labels(split))
             self._cache_entry(split, path).build(write)
         if split != "train" and any(slot.has_vocabulary and not slot.vocabulary for slot in self.slots.values()):
             with suppress(OSError, TypeError, ValueError):  # a checkpoint may yet bring the vocabularies
@@ -102,13 +109,13 @@ class SlotDataModule(BaseDataModule):
             stored.watched_files = [source]
             return stored
         length_slot = self.length_slot if self.max_frames else None
-        return None if source is None else CollatedDataset(source, self.slots, split, length_slot)
+        return None if source is None else CollatedDataset(source, self.slots, split, length_slot, self._labels(split))
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
         self._use_vocabularies()
         for split in self.datasets if stage in (None, "fit") and not self._saved_vocabularies else ():
-            if split in splits_of(stage):
+            if split in splits_of(stage) and split != "predict":
                 self._check_usable(split)
 
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
@@ -124,6 +131,8 @@ class SlotDataModule(BaseDataModule):
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
         self._check_usable(split)
+        if oddity := getattr(self.dataset(split), "oddity", None):
+            warnings.warn(oddity, stacklevel=2)
         if self.dataset(split).lengths is None:  # examples to predict need not have the length slot
             return FixedSize(batch_size or self.default_batch_size)
         return super().batching(split, batch_size)
@@ -147,6 +156,9 @@ class SlotDataModule(BaseDataModule):
     def _source(self, split: Split) -> Path | Examples | None:
         return self.sources.get("test" if split == "predict" and split not in self.sources else split)
 
+    def _labels(self, split: Split) -> list[str] | None:
+        return self.label_slots if split == "predict" else None
+
     def _use_vocabularies(self) -> None:
         """A checkpoint's win over the slot's own, and that over the training split's."""
         datasets = {split: each for split, each in self.datasets.items() if isinstance(each, SlotDataset)}
@@ -166,7 +178,7 @@ class SlotDataModule(BaseDataModule):
                 vocabularies[name] = [slot.unknown]
                 missing = f"The slot {name!r} has no vocabulary. {error} Give it one, a train split or a checkpoint."
         for split, dataset in datasets.items():
-            dataset.use_vocabularies(vocabularies, needs_classes=split != "predict")
+            dataset.use_vocabularies(vocabularies, self._labels(split) or ())
             dataset.unusable_reason = missing or dataset.unusable_reason
         self._vocabularies, self._spec = vocabularies, None
 
@@ -183,7 +195,7 @@ class SlotDataModule(BaseDataModule):
         # A list, because the order of the slots decides how a line that is an array is read.
         stored = (*INTEGER_FIELDS, "split", "lowercase")
         slots = [[name, *(getattr(slot, key) for key in stored)] for name, slot in self.slots.items()]
-        options = {"slots": slots, "predicts": split == "predict"}
+        options = {"slots": slots, "labels": self._labels(split)}
         return CacheEntry(self.cache_dir, "slots", version=FORMAT_VERSION, sources=[path], options=options)
 
 

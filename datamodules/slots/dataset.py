@@ -1,7 +1,7 @@
 """What the splits of `SlotDataModule` share, wherever their examples lie."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ class SlotDataset(BatchDataset):
 
     Attributes:
         unusable_reason: Why it cannot be read with the vocabularies at hand, as a message.
+        oddity: What is worth a warning when it is read.
     """
 
     def __init__(self, slots: Mapping[str, Slot], symbols: Mapping[str, Symbols], place: str) -> None:
         self.slots, self.symbols, self.place = slots, symbols, place
         self.unusable_reason: str | None = None
+        self.oddity: str | None = None
         self._tables: dict[str, Indices] = {}
 
     @abstractmethod
@@ -46,18 +48,23 @@ class SlotDataset(BatchDataset):
             raise ValueError(self.unusable_reason)
         return super().__getitem__(index)
 
-    def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], *, needs_classes: bool) -> None:
-        """Returns each slot in these numbers. A class that is not among them becomes -1, unless classes are needed."""
-        self.unusable_reason = None
+    def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], labels: Collection[str]) -> None:
+        """Returns each slot in these numbers. Only in `labels` may a class be unknown, as -1."""
+        self.unusable_reason = self.oddity = None
         for name, own in self.symbols.items():
             self._tables[name] = table = renumbering(self.slots[name], own, vocabularies[name])
-            if needs_classes and len(unseen := np.flatnonzero(table < 0)):
+            unseen = [n for n in np.flatnonzero(table < 0) if name not in labels or own.names[n]]
+            if unseen:
                 known = ", ".join(map(repr, vocabularies[name][:10])) + " ..." * (len(vocabularies[name]) > 10)
                 source = "its vocabulary lacks" if self.slots[name].vocabulary else "training never saw"
-                self.unusable_reason = (
+                message = (
                     f"{self.place} {own.first_places[unseen[0]]}, slot {name!r}: {source} the class "
                     f"{own.names[unseen[0]]!r:.80}. The classes are {known}."
                 )
+                if name in labels:
+                    self.oddity = f"{message} It is passed over; check that the row's cells are in their columns."
+                else:
+                    self.unusable_reason = message
 
     def pieces(self, example: Batch) -> list[Indices]:
         """All indices, in pieces that stay small if the examples are like this one."""

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from numbers import Integral, Real
@@ -41,31 +41,33 @@ class Examples(Protocol):
 class Collator:
     """Collates a split's examples, with the slots that have a vocabulary still as strings.
 
-    To predict, it leaves out the slots that the first example lacks or has a placeholder in, and adds its `id`. A
-    placeholder in a later example's label becomes -1, or "" for a name.
+    To predict, it leaves out the slots that the first example lacks, and adds any `id`. A label is also left out if the
+    first example has a placeholder for it. In later examples, a placeholder becomes -1, NaN or an empty list.
+
+    Args:
+        slots: The slots.
+        first: The first example.
+        place: How an error names an example, before its number.
+        labels: The slots that are labels, if these examples are to be predicted.
     """
 
-    def __init__(self, slots: Mapping[str, Slot], first: Any, place: str, *, predicts: bool) -> None:
-        self.names, self.place, self.predicts = list(slots), place, predicts
-        given = self._as_mapping(first) if predicts else None
-        if isinstance(given, Mapping):
-            kept = {name: slot for name, slot in slots.items() if name in given and not _is_absent(slot, given[name])}
-            has_id = ID not in slots and isinstance(given.get(ID), str | Real)
-            slots = (kept or dict(slots)) | ({ID: _TEXT} if has_id else {})
+    def __init__(self, slots: Mapping[str, Slot], first: Any, place: str, labels: Collection[str] | None) -> None:
+        self.names, self.place, self.labels = list(slots), place, labels
+        if labels is not None and isinstance(given := self._as_mapping(first), Mapping):
+            absent = {name for name in labels if _is_placeholder(slots[name], given.get(name))}
+            kept = {name: slot for name, slot in slots.items() if name in given and name not in absent}
+            slots = (kept or dict(slots)) | ({ID: _TEXT} if ID in given and ID not in slots else {})
         self.slots = dict(slots)
         self.counters = {name: SymbolCounter(slot) for name, slot in slots.items() if slot.has_vocabulary}
 
     def __call__(self, samples: Sequence[Any], numbers: Sequence[int]) -> Batch:
         slots = {name: _TEXT if slot.has_vocabulary else slot for name, slot in self.slots.items()}
         unknown: dict[str, list[int]] = {}
-        if self.predicts or self.counters:
-            samples = [self._tidied(sample, row, unknown) for row, sample in enumerate(samples)]
+        if self.labels is not None or self.counters:
+            samples = [self._tidied(sample, numbers[row], row, unknown) for row, sample in enumerate(samples)]
         batch = collate_samples(slots, samples, place=self.place, numbers=numbers)
         for name, rows in unknown.items():
-            if not self.predicts:
-                raise ValueError(f"{self.place} {numbers[rows[0]]}, slot {name!r}: the class is missing.")
-            if slots[name].kind == "index":
-                batch[name][rows] = -1
+            batch[name][rows] = -1
         return batch
 
     def encode(self, batch: Batch, numbers: Sequence[int]) -> Batch:
@@ -76,29 +78,32 @@ class Collator:
         is_tuple = isinstance(sample, tuple | list) and len(sample) <= len(self.names)
         return dict(zip(self.names, sample, strict=False)) if is_tuple else sample
 
-    def _tidied(self, sample: Any, row: int, unknown: dict[str, list[int]]) -> Any:
+    def _tidied(self, sample: Any, number: int, row: int, unknown: dict[str, list[int]]) -> Any:
         if not isinstance(sample := self._as_mapping(sample), Mapping):
             return sample
         tidied = dict(sample)
         for name, slot in self.slots.items():
             value = sample.get(name)
-            if slot.kind == "category" and (name in sample or self.predicts) and _is_blank(value):
-                tidied[name] = ""
-                unknown.setdefault(name, []).append(row)
-            elif slot.kind == "index" and self.predicts and not slot.levels and _is_absent(slot, value):
-                tidied[name] = 0
-                unknown.setdefault(name, []).append(row)
-            elif name in sample and (slot.has_vocabulary or (name == ID and slot.kind == "text")):
+            if name in (self.labels or ()) and _is_placeholder(slot, value):
+                stand_ins = {"index": 0, "dense": np.full(slot.item_shape, np.nan), "category": "", "text": ""}
+                tidied[name] = [] if slot.levels else stand_ins.get(slot.kind, [])
+                if slot.kind == "index" and not slot.levels:
+                    unknown.setdefault(name, []).append(row)
+            elif name not in self.names:
+                tidied[name] = str(_as_text(value))
+            elif name in sample and slot.kind == "category" and _is_blank(value):
+                raise ValueError(f"{self.place} {number}, slot {name!r}: the class is missing.")
+            elif name in sample and slot.has_vocabulary:
                 tidied[name] = _as_text(value)
         return tidied
 
 
-def cache_file(folder: Path, path: Path, slots: Mapping[str, Slot], *, predicts: bool) -> None:
+def cache_file(folder: Path, path: Path, slots: Mapping[str, Slot], labels: Collection[str] | None) -> None:
     """Checks a file's examples and stores them in `folder`."""
     pieces = read_pieces(path, slots)
     if (first := next(pieces, None)) is None:
         raise ValueError(f"{path} holds no examples. Expected one per line or row, with the fields {list(slots)}.")
-    collator = Collator(slots, first.samples[0], place_in(path), predicts=predicts)
+    collator = Collator(slots, first.samples[0], place_in(path), labels)
 
     def batches() -> Iterator[Batch]:
         for numbers, samples in chain([first], pieces):
@@ -112,7 +117,12 @@ class CollatedDataset(SlotDataset):
     """A user's dataset or table, collated batch by batch. It is read through once if symbols or lengths are needed."""
 
     def __init__(
-        self, examples: Examples, slots: Mapping[str, Slot], split: Split, length_slot: str | None = None
+        self,
+        examples: Examples,
+        slots: Mapping[str, Slot],
+        split: Split,
+        length_slot: str | None,
+        labels: Collection[str] | None,
     ) -> None:
         if not len(examples):
             raise ValueError(f"The {split} dataset is empty. Leave the option out if there is no such split.")
@@ -125,7 +135,7 @@ class CollatedDataset(SlotDataset):
             if name in slots and slots[name].kind == "category" and hasattr(column, "names")
         }
         place = f"The {split} split, example"
-        self._collator = Collator(slots, self._fetch([0])[0], place, predicts=split == "predict")
+        self._collator = Collator(slots, self._fetch([0])[0], place, labels)
         probe = self._probe()
         self._fingerprint = probe if probe == self._probe() else ""
         if not self._fingerprint:
@@ -219,12 +229,11 @@ def _is_blank(value: Any) -> bool:
     )
 
 
-def _is_absent(slot: Slot, value: Any) -> bool:
-    """Whether a value is what stands in for an unknown label."""
-    if slot.kind == "text" or slot.levels:
-        return False
-    is_minus_one = isinstance(value, Real | str) and value in (-1, "-1") and slot.kind != "dense"
-    return _is_blank(value) or is_minus_one or (slot.kind == "dense" and isinstance(value, list) and not value)
+def _is_placeholder(slot: Slot, value: Any) -> bool:
+    """Whether a value stands in for an unknown label."""
+    if slot.kind == "dense" and not slot.levels:
+        return _is_blank(value) or (isinstance(value, list) and not value)
+    return _is_blank(value) or (isinstance(value, Real | str) and value in (-1, "-1"))
 
 
 def _as_text(value: Any) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch import Ragged
-from batchwell.datamodules.formats.text import read_lines
+from batchwell.datamodules.formats.text import read_raw_lines
 from batchwell.offsets import Array, array_offsets
 from batchwell.transforms.slot import Slot
 
@@ -81,7 +81,12 @@ def given_vocabulary(name: str, slot: Slot) -> list[str]:
     if isinstance(slot.vocabulary, str):
         if not (path := Path(slot.vocabulary).expanduser()).is_file():
             raise FileNotFoundError(f"There is no file {path.absolute()}, the vocabulary of the slot {name!r}.")
-        entries, place = list(read_lines(path)), f"{path}, line"
+        # Among characters, a line that holds only a space is one.
+        lines = (
+            " " if line.rstrip("\n") == " " and slot.split == "characters" else line.strip()
+            for line in read_raw_lines(path)
+        )
+        entries, place = [(number, line) for number, line in enumerate(lines, 1) if line], f"{path}, line"
     else:
         entries, place = list(enumerate(slot.vocabulary)), f"The vocabulary of the slot {name!r}, entry"
     symbols: dict[str, int] = {}

@@ -52,7 +52,7 @@ class AudioSetDataModule(YouTube8MDataModule):
             data_dir,
             train_files=train_files,
             val_files=val_files,
-            val_share=val_share,
+            val_share=0 if val_files else val_share,
             test_files=test_files,
             predict_files=predict_files,
             num_classes=_NUM_CLASSES,

@@ -129,7 +129,9 @@ class YouTube8MDataModule(BaseDataModule):
         self.data_dir = named if is_url(named) else str(data_folder(data_dir))
         if not 0 <= val_share < 1:
             raise ValueError(f"val_share must be from 0 to below 1, but got {val_share}.")
-        self.val_share = 0.0 if val_files else float(val_share)
+        if val_share and val_files:
+            raise ValueError("val_share holds validation out of training. Set val_files to null, or val_share to 0.")
+        self.val_share = float(val_share)
         validation = file_entries(train_files if self.val_share else val_files)
         self.files: dict[Split, list[str]] = {
             "train": file_entries(train_files),
@@ -194,6 +196,11 @@ class YouTube8MDataModule(BaseDataModule):
             index.read_whole_shards(self.shuffle_window)
         videos = np.arange(len(index))
         if self.val_share and split in {"train", *self._held_out}:
+            if index.faults:
+                raise ValueError(
+                    f"val_share goes by each video's place in its shard, which a skipped record shifts: "
+                    f"{index.faults[0]}. Fetch that shard again, exclude it, or use val_files."
+                )
             # By its key, a video stays on its side whichever other shards are there.
             videos = videos[(index.example_keys() / 2.0**64 < self.val_share) == (split != "train")]
         if not len(dataset := self._dataset(split, index, videos)):

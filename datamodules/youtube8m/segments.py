@@ -4,7 +4,9 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
+
+import numpy as np
 
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.options import Split
@@ -66,7 +68,7 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
             data_dir,
             train_files=train_files,
             val_files=val_files,
-            val_share=val_share,
+            val_share=0 if val_files else val_share,
             test_files=test_files,
             predict_files=predict_files,
             features=features,
@@ -81,6 +83,18 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
             return class_numbers(self.classes, self._all_class_names(), self.num_classes)
         with self._side_file([_CLASS_LIST, *([self.vocabulary] if self.vocabulary else self.vocabulary_names)]) as path:
             return sorted(read_classes(path, self.num_classes, needs_names=False)) if path else None
+
+    def apply_saved_spec(self, spec: dict[str, Any]) -> None:
+        # The folder of the test shards need not list the classes.
+        dataset = self.datasets.get("predict")
+        if (
+            self.classes is None
+            and spec.get("task") == self.task
+            and isinstance(dataset, SegmentDataset)
+            and len(self.datasets) == 1
+        ):
+            dataset.class_ids = self.class_ids = spec["class_ids"]
+            self.class_names = spec["class_names"]
 
     def _needs_catalog(self, split: Split) -> bool:
         return True
@@ -98,6 +112,13 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
             )
         if not self.class_ids and not self.datasets:
             log.warning("There is no %s in data_dir, so labels has a column for every class.", _CLASS_LIST)
+        if num_classes and self.classes is None and self.class_ids:
+            unlisted = np.setdiff1d(catalog.numbers("segment_labels")[0], self.class_ids)
+            if len(unlisted):
+                raise ValueError(
+                    f"The {split} split rates class {unlisted[0]}, which the list of classes in data_dir does not "
+                    f"have. Use the 2019 release's {_CLASS_LIST}, or choose some with the option classes."
+                )
         return SegmentDataset(catalog, videos, num_classes=num_classes, class_ids=self.class_ids)
 
     def _published_sizes(self, split: Split) -> Sequence[int]:

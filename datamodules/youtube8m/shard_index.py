@@ -18,6 +18,7 @@ from batchwell.datamodules.youtube8m.records import Layout, Wanted, examine_reco
 from batchwell.datamodules.youtube8m.shards import Shard
 from batchwell.datamodules.youtube8m.tfrecord import (
     HEADER_BYTES,
+    MAX_PAYLOAD_BYTES,
     frame_record,
     locate_records,
     packing_of,
@@ -129,7 +130,7 @@ class ShardIndex:
             stored = list(self.storage.read_many([(file, *record) for record in group], remote=is_url(file)))
             while group:
                 try:
-                    layout.read(Records(np.array(group)[:, 1], stored.copy), 1)
+                    layout.read(Records(np.array(group)[:, 1], stored.copy), MAX_PAYLOAD_BYTES)  # as no limit on frames
                 except BadRecord as fault:
                     on_bad_record(group.pop(fault.position)[0], str(fault))
                     del stored[fault.position]

@@ -59,6 +59,8 @@ def _record(video: Mapping[str, Any], place: str, first_shapes: dict[str, str]) 
         features, labels = {name: _feature(name, video[name]) for name in names}, _array(video.get("labels", ()))
         if labels.ndim != 1 or (labels.size and (labels.dtype.kind not in "iu" or labels.min() < 0)):
             raise ValueError(f"labels must be a list of class numbers from 0, not {labels!r:.80}")
+        if len(np.unique(labels)) < len(labels):
+            raise ValueError("labels repeats a class; expected class numbers, not a multi-hot vector")
         if len({values.ndim for values in features.values()}) > 1:
             raise ValueError("some features are frames and some are vectors; expected one kind")
         if fault := frame_count_fault({name: len(each) for name, each in features.items() if each.ndim == 2}):

@@ -31,7 +31,7 @@ def index_of(keys: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class ClassRanking:
-    """Each class's `limit` best examples. However many it sees, it holds at most 10 bytes per class and place."""
+    """Each class's `limit` best examples. However many it sees, it holds about 10 bytes per class and place."""
 
     def __init__(self, num_classes: int, limit: int) -> None:
         self.limit = limit
@@ -40,9 +40,13 @@ class ClassRanking:
     def add(self, keys: Tensor) -> None:
         """Takes the `ranking_keys` of a batch."""
         spare = self.limit // 4 + 1
-        if not self._keys.size:
-            self._keys = np.empty((len(self._keys), self.limit + spare), np.int64)  # paged in only as it fills
         for part in keys.cpu().split(spare):
+            if self._keys.shape[1] < min(self._size + len(part), self.limit + spare):
+                # The last step is a large one, so that the old array is small beside the new.
+                room = 2 * (self._size + len(part))
+                kept = self._keys[:, : self._size]
+                self._keys = np.empty((len(kept), room if 4 * room < self.limit else self.limit + spare), np.int64)
+                self._keys[:, : self._size] = kept
             if self._size + len(part) > self._keys.shape[1]:
                 for row in self._keys[:, : self._size]:
                     row[: self.limit] = np.partition(row, -self.limit)[-self.limit :]
@@ -50,11 +54,11 @@ class ClassRanking:
             self._keys[:, self._size : self._size + len(part)] = part.numpy().T
             self._size += len(part)
 
-    def best(self) -> Iterator[NDArray[np.int64]]:
+    def best(self, *, across_ranks: bool = True) -> Iterator[NDArray[np.int64]]:
         """Yields each class's best keys over all ranks, best first. Every rank must take all of them."""
         for first in range(0, len(self._keys), _CLASSES_PER_EXCHANGE):
             parts = [self._keys[first : first + _CLASSES_PER_EXCHANGE, : self._size]]
-            if dist.is_available() and dist.is_initialized():
+            if across_ranks and dist.is_available() and dist.is_initialized():
                 own, parts = parts[0], parts * dist.get_world_size()
                 dist.all_gather_object(parts, own)
             yield from np.sort(np.concatenate(parts, 1))[:, ::-1][:, : self.limit]
@@ -95,26 +99,36 @@ class SegmentMetrics(CountingMetric):
         assert isinstance(self.ratings, list)
         self.ratings.append(torch.stack([places[1], keys[places], labels[places].long()], 1))
 
+    def forward(self, *batch: Tensor) -> dict[str, Tensor]:
+        """Adds a batch and returns its own score. torchmetrics' way to do so would lose the ranking."""
+        self.update(*batch)
+        alone = SegmentMetrics(self.num_classes, self.limit).to(self.device)
+        alone.update(*batch)
+        return {"map": alone._mean(alone._table(across_ranks=False))}
+
     def reset(self) -> None:
         super().reset()
         self._ranking = ClassRanking(self.num_classes, self.limit)
 
     def compute(self) -> dict[str, Tensor]:
-        precisions = [each for each in self._table()["ap"] if each is not None]
-        return {"map": torch.tensor(np.mean(precisions or [0]), dtype=torch.float32, device=self.device)}
+        return {"map": self._mean(self._table())}
 
     def class_table(self) -> dict[str, list[Any]]:
         """Each class's number of `positives` and its `ap`, which is None without any. Call it on every rank."""
         with self.sync_context():
             return self._table()
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _mean(self, table: dict[str, list[Any]]) -> Tensor:
+        precisions = [each for each in table["ap"] if each is not None]
+        return torch.tensor(np.mean(precisions or [0]), dtype=torch.float32, device=self.device)
+
+    def _table(self, *, across_ranks: bool = True) -> dict[str, list[Any]]:
         parts = self.ratings if isinstance(self.ratings, list) else [self.ratings]
         ratings = np.concatenate([np.empty((0, 3), np.int64), *(part.cpu().numpy() for part in parts)])
         ratings = ratings[np.lexsort([-ratings[:, 1], ratings[:, 0]])]
         table: dict[str, list[Any]] = {"positives": [], "ap": []}
         by_class = np.split(ratings, ratings[:, 0].searchsorted(np.arange(1, self.num_classes)))
-        for own, best in zip(by_class, self._ranking.best(), strict=True):
+        for own, best in zip(by_class, self._ranking.best(across_ranks=across_ranks), strict=True):
             places = np.flatnonzero(own[own[:, 1] >= best.min(initial=np.iinfo(np.int64).max), 2]) + 1
             table["positives"].append(positives := int(own[:, 2].sum()))
             table["ap"].append(float((np.arange(1, len(places) + 1) / places).sum()) / positives if positives else None)

@@ -7,6 +7,7 @@ import random
 import sys
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,3 +162,18 @@ def test_records_are_parsed_by_the_kernel_where_it_cannot_read_files(compiled, m
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.delattr(compiled, "read_records", raising=False)
     assert_both_readers_agree(monkeypatch, GOLDEN, train_files="frame.tfrecord")
+
+
+@needs_linux
+def test_held_files_leave_the_low_descriptors_to_select(compiled, many_shards):
+    if os.sysconf("SC_OPEN_MAX") < 8192:
+        pytest.skip("there is no room above select's descriptors")
+
+    def low():
+        return {int(path.name) for path in Path("/proc/self/fd").iterdir()} & {*range(1024)}
+
+    dataset = opened(many_shards[0]).train_dataset
+    gc.collect()
+    before = low()
+    assert contents(dataset) == many_shards[1]
+    assert (low(), num_open_files() >= 80) == (before, True)

@@ -31,7 +31,7 @@ def test_changed_settings_go_on_as_in_a_run_that_always_had_them(capsys, schedul
             main([*job, *changes, f"--trainer.max_epochs={epochs}", f"--trainer.default_root_dir={run}"])
         assert settings("changed") == {**settings("always"), "lr": pytest.approx(settings("always")["lr"])}
     messages = capsys.readouterr().err
-    assert messages.count("goes on with lr=0.02 in place of the checkpoint's 0.001") == 1
+    assert messages.count("continues with lr=0.02 in place of the checkpoint's 0.001") == 1
     assert "schedule has changed" not in messages
     assert [stage["model_options"]["eps"] for stage in results("changed")["protocol"]["training"]][1:] == [0.1]
 

@@ -113,6 +113,10 @@ def test_numbers_as_people_type_them():
         ("a.csv", "text,Text,label\na,b,x\n", "two columns named 'text'"),
         ("a.csv", "text,label\n", "holds no examples"),
         ("a.tsv", 'label\ttext\nx\t"one\ntwo"\n', "line 3 .*span lines"),
+        ("a.tsv", 'text\n"one\ntwo"\n', "line 2 .*span lines"),
+        ("a.tsv", 'text\tlabel\n"one\ttwo"\t\n', "line 2 .*hold a tab"),
+        ("a.csv.zip", "text,label", "a.csv.zip is damaged"),
+        ("a.csv.xz", "text,label,and more", "a.csv.xz is damaged"),
         ("a.xlsx", "PK", "Save its sheet as CSV"),
         ("a.parquet", "text,label", "no Parquet file"),
     ],
@@ -263,3 +267,31 @@ def test_a_run_alone_labels_a_new_table():
     lines = read_json_lines("runs/sentiment/predictions.jsonl")
     assert [(line["id"], line["name"]) for line in lines] == [("007", "BAD"), ("=1", "GOOD")]
     assert "vocabularies" not in json.loads(Path("runs/sentiment/results.json").read_text())["protocol"]
+
+
+def test_only_labels_are_passed_over():
+    slots = {"country": Slot("category"), "user": Slot("index", 9), "y": Slot("dense", shape=())}
+
+    def predicted(rows):
+        return next(
+            iter(ready(SlotDataModule(slots, train=[("fr", 1, 0.5)], predict=rows), "predict").predict_dataloader())
+        )
+
+    batch = predicted([{"id": None, "country": "fr", "user": 1, "y": 2}, {"country": "fr", "user": 2}])
+    assert (batch["id"], batch["y"].isnan().tolist()) == (["", ""], [False, True])
+    with pytest.raises(ValueError, match="example 1, slot 'user': the field is missing"):
+        predicted([{"country": "fr", "user": 1}, {"country": "fr"}])
+    with pytest.raises(ValueError, match="example 1, slot 'country': training never saw"):
+        predicted([("fr", 1), ("de", 1)])
+
+
+def test_a_stray_comma_that_fills_the_label_draws_a_warning():
+    Path("new.csv").write_text("text,label\nwell, a film\n")
+    with pytest.warns(UserWarning, match="line 2, slot 'label'.*'a film'"):
+        ready(SlotDataModule(SLOTS, train=ROWS, predict="new.csv"), "predict").predict_dataloader()
+
+
+def test_a_space_keeps_its_place_in_a_file_of_characters():
+    Path("letters.txt").write_text("a\n \nb\n")
+    data = SlotDataModule({"text": Slot("text", split="characters", vocabulary="letters.txt")}, test=[("b a",)])
+    assert ready(data, "test").test_dataset[0]["text"].tolist() == [2, 1, 0]

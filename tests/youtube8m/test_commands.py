@@ -20,7 +20,8 @@ def corpus(tmp_path_factory):
 
 
 def fit(name, corpus):
-    options = f"{SMALL} --model.learning_rate 0.03 --trainer.max_epochs 1 --trainer.accelerator cpu --trainer.default_root_dir run"
+    options = f"{SMALL} --model.learning_rate 0.03 --trainer.max_epochs 1 --trainer.accelerator cpu"
+    options += " --trainer.default_root_dir run"
     main(["fit", "--config", f"youtube8m-{name}", "--data.data_dir", str(corpus), *options.split()])
 
 

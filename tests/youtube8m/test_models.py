@@ -183,7 +183,7 @@ def test_mixed_precision_trains(corpus, encoder, device):
     losses = []
     for precision in ("32-true", "bf16-mixed" if device == "cpu" else "16-mixed"):
         torch.manual_seed(0)
-        model = small(encoder, dropout=0.0)
+        model = small(encoder)
         trainer = quiet_trainer(max_steps=2, accelerator=device, devices=1, precision=precision, limit_val_batches=1)
         trainer.fit(model, YouTube8MDataModule(corpus, num_classes=16, batch_size=4, train_subset=8))
         losses.append(trainer.callback_metrics["train/loss"].item())

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from batchwell.cli import main
-from batchwell.datamodules import write_shards
+from batchwell.datamodules import YouTube8MDataModule, write_shards
+from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import YouTube8MMetrics
 from batchwell.models.mixup import mix_examples
@@ -60,6 +61,7 @@ def test_written_features_are_read_back(tmp_path, shape, dtype):
         ({"pose": np.zeros((2, 6))}, "2 pose frames but 3 é frames"),
         ({"pose": np.zeros(6)}, "some are vectors"),
         ({"labels": ["Walk"]}, "class numbers"),
+        ({"labels": [0, 1, 0]}, "multi-hot"),
         ({"title": "text"}, "expected numbers"),
     ],
 )
@@ -242,3 +244,15 @@ def test_the_ensemble_scores_the_mean_of_the_runs_probabilities(tmp_path, capsys
     with pytest.raises(SystemExit):
         main(["ensemble", "a", "c"])
     assert "other examples or classes" in capsys.readouterr().err
+
+
+def test_skip_corrupt_finds_nan_in_any_frame_and_val_share_does_not_shift(tmp_path):
+    frames = np.zeros((3, 3, 2), np.float32)
+    frames[1, 2, 0] = np.nan
+    write_shard(tmp_path / "train0.tfrecord", [serialize_video("v", [0], {"x": each}) for each in frames])
+    with pytest.warns(UserWarning, match="holds NaN"):
+        assert len(opened(tmp_path, features=["x"], skip_corrupt=True).train_dataset) == 2
+    with pytest.warns(UserWarning, match="holds NaN"), pytest.raises(ValueError, match="skipped record shifts"):
+        opened(tmp_path, features=["x"], skip_corrupt=True, val_share=0.5)
+    with pytest.raises(ValueError, match="Set val_files to null"):
+        YouTube8MDataModule(val_share=0.5)

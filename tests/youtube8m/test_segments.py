@@ -51,10 +51,13 @@ def test_predicting_cuts_every_video_into_all_its_segments():
 
 def test_the_class_list_gives_the_columns(tmp_path):
     (tmp_path / "segment_label_ids.csv").write_text("Index\n3\n7\n1831\n")
+    with pytest.raises(ValueError, match="rates class 11, which the list"):
+        ready(YouTube8MSegmentsDataModule(tmp_path, val_files=str(GOLDEN / "segment.tfrecord")), "validate")
+    (tmp_path / "segment_label_ids.csv").write_text("Index\n3\n7\n1831\n11\n")
     data = ready(YouTube8MSegmentsDataModule(tmp_path, val_files=str(GOLDEN / "segment.tfrecord")), "validate")
     (batch,) = data.val_dataloader()
-    assert (data.class_ids, batch["rated"].shape) == ([3, 7, 1831], (5, 3))
-    assert classes_of(batch["rated"]) == [[0], [0, 1], [2], [2], [0]]
+    assert (data.class_ids, batch["rated"].shape) == ([3, 7, 11, 1831], (6, 4))
+    assert classes_of(batch["rated"]) == [[0], [0, 1], [2], [3], [3], [0]]
 
 
 def rated_video(starts, labels, scores):
@@ -93,7 +96,9 @@ def test_map_cuts_the_ranking_before_it_drops_unrated_segments(limit):
     labels = rated & (rng.random((200, 19)) < scores) & (np.arange(19) != 4)
     metrics = SegmentMetrics(19, limit)
     for rows in torch.randperm(200).split(23):
-        metrics.update(*(torch.from_numpy(each)[rows] for each in (scores, labels, rated)), rows)
+        (metrics if limit == 17 else metrics.update)(
+            *(torch.from_numpy(each)[rows] for each in (scores, labels, rated)), rows
+        )
     assert metrics.compute()["map"].item() == pytest.approx(starters_map(scores, labels, rated, limit), abs=1e-6)
 
 
@@ -125,6 +130,9 @@ def test_a_model_of_whole_videos_starts_with_the_same_scores_for_its_classes(enc
     quiet_trainer(max_steps=1).fit(tuned, data)
     batch = next(iter(data.train_dataloader()))
     torch.testing.assert_close(tuned(batch), whole(batch)[:, [1831, 3, 7]])
+    swapped = YouTube8MDataModule(GOLDEN, train_files="frame.tfrecord", val_files=None, features=["audio", "rgb"])
+    with pytest.raises(ValueError, match="was trained on the features"):
+        quiet_trainer(max_steps=1).fit(VideoClassifier(**options, start_from="whole.ckpt"), swapped)
     with pytest.raises(ValueError, match="another architecture"):
         quiet_trainer(max_steps=1).fit(
             VideoClassifier("nextvlad", num_clusters=1, hidden_sizes=(2, 2), start_from="whole.ckpt"), data
@@ -146,6 +154,7 @@ def test_from_synthesizing_to_the_submission(monkeypatch):
     flags = ["--data.data_dir=data", "--model.hidden_sizes=[16,16]", "--data.batch_size=32", "--data.val_share=0.3"]
     main(["fit", "--config=youtube8m-segments", *flags, *QUIET])
     main(["test"])
+    Path("data/vocabulary.csv").unlink()  # the checkpoint knows the classes
     monkeypatch.setattr(KaggleWriter, "max_segments", 5)
     main(["predict", "--trainer.callbacks+=KaggleWriter"])
     run = Path("runs/youtube8m-segments")

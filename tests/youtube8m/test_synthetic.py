@@ -13,7 +13,12 @@ def files(folder):
 
 def test_the_corpus_has_the_real_layout_and_is_marked(tmp_path):
     datamodule = opened(write_youtube8m(tmp_path / "a", **SIZES), None, val_files="validate*")
-    assert sorted(files(tmp_path / "a"))[:3] == ["test0000.tfrecord", "train0000.tfrecord", "train0001.tfrecord"]
+    assert sorted(files(tmp_path / "a"))[:4] == [
+        "eigenvals.npy",
+        "test0000.tfrecord",
+        "train0000.tfrecord",
+        "train0001.tfrecord",
+    ]
     assert datamodule.split_sizes == {"train": 7, "val": 3, "test": 3, "predict": 2}
     assert len({example["id"] for dataset in datamodule.datasets.values() for example in dataset}) == 12
     assert datamodule.spec["protocol"]["departures"] == ["The data is synthetic."]
