@@ -78,7 +78,7 @@ def gather_sequences(
         copy(0, len(starts))
         return gathered
     # Plain threads: torch's would wait at a barrier whenever another thread, such as a reader, holds one of the cores.
-    cuts = np.linspace(0, len(starts), target.nbytes // _THREAD_BYTES + 1).astype(int).tolist()
+    cuts = np.linspace(0, len(starts), min(target.nbytes // _THREAD_BYTES, num_threads) + 1).astype(int).tolist()
     with ThreadPoolExecutor(num_threads) as pool:
         list(pool.map(copy, cuts[:-1], cuts[1:]))
     return gathered

@@ -1,4 +1,4 @@
-# AudioSet's balanced training set, attention for each class; under 30 minutes on two cores.
+# AudioSet's balanced training set, attention for each class; minutes on a CPU.
 data:
   class_path: batchwell.datamodules.AudioSetDataModule
   init_args:
@@ -7,11 +7,11 @@ model:
   class_path: batchwell.models.VideoClassifier
   init_args:
     encoder: attention
-    dropout: 0.3
-    mixup: 0.5
+    dropout: 0.4
+    mixup: 1.0
     optimizer: adamw
     learning_rate: 2.0e-3
     schedule: cosine
-    weight_decay: 0.1
+    weight_decay: 0.2
 trainer:
   max_epochs: 12

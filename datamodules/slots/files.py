@@ -72,12 +72,12 @@ def from_cell(slot: Slot | None, cell: Any) -> Any:
             if slot.item_shape == (1,) and not (is_single or slot.levels) and isinstance(cell, int | float)
             else cell
         )
-    text = cell.strip().replace("(", "[").replace(")", "]")
+    text = cell.strip()
     if is_single and not text:
         return None
     with suppress(ValueError, RecursionError):
         if text.startswith("["):
-            return json.loads(_SPACE_BETWEEN_VALUES.sub(",", text))
+            return json.loads(_SPACE_BETWEEN_VALUES.sub(",", text.replace("(", "[").replace(")", "]")))
         if slot.kind != "dense" or not _DECIMAL_COMMA.search(text):
             numbers = [*map(float, text.replace(",", " ").split())]
             return numbers[0] if is_single and len(numbers) == 1 else numbers

@@ -3,6 +3,7 @@
 So a split is read and cached once, whichever vocabulary a checkpoint brings.
 """
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -20,6 +21,8 @@ from batchwell.batch import Ragged
 from batchwell.datamodules.formats.text import read_raw_lines
 from batchwell.offsets import Array, array_offsets
 from batchwell.transforms.slot import Slot
+
+log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
@@ -67,6 +70,12 @@ class SymbolCounter:
 def vocabulary_from(slot: Slot, training: Symbols) -> list[str]:
     """Classes in their natural order; or `unknown` and then the symbols, from the most frequent."""
     if not slot.split:
+        spellings: dict[str, str] = {}
+        for name in training.names:
+            if (
+                first := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+            ) != name:
+                log.warning("Training has both %r and %r, which count as two classes.", first, name)
         return sorted(
             training.names, key=lambda name: (0, int(name), name) if _NUMBER.fullmatch(name) else (1, 0, name)
         )

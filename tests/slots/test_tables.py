@@ -295,3 +295,11 @@ def test_a_space_keeps_its_place_in_a_file_of_characters():
     Path("letters.txt").write_text("a\n \nb\n")
     data = SlotDataModule({"text": Slot("text", split="characters", vocabulary="letters.txt")}, test=[("b a",)])
     assert ready(data, "test").test_dataset[0]["text"].tolist() == [2, 1, 0]
+
+
+def test_what_a_spreadsheet_may_mean_otherwise_is_not_passed_in_silence(caplog):
+    ready(SlotDataModule(SLOTS, train=[("a", "good"), ("b", "Good.")]), "fit")
+    assert "both 'good' and 'Good.'" in caplog.text
+    Path("a.csv").write_text("x\n(2)\n")  # an accountant's -2
+    with pytest.raises(ValueError, match=r"line 2, slot 'x'.*\(2\)"):
+        ready(SlotDataModule({"x": Slot("dense", 1)}, train="a.csv"), "fit")
