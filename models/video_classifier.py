@@ -62,6 +62,8 @@ class VideoClassifier(ReferenceModel):
         num_experts: The experts for each class in the mixture.
         dropout: The dropout of all networks but the baselines.
         mixup: In training, mix each example with another by a share from Beta(mixup, mixup). 0 turns it off.
+        prior: The probability that each class starts with, through the bias of a linear classifier. The published
+            recipes start at 0.5, from which a short training with few labels per example does not recover.
         eigen_file: The PCA eigenvalues as a `.npy` file, to undo the whitening of rgb as NeXtVLAD does. They are
             saved in the checkpoint, so only a new model needs the file, here or in the data's `data_dir`.
         start_from: A run's folder or a checkpoint to fine-tune. It needs the same network and at least these classes.
@@ -97,6 +99,7 @@ class VideoClassifier(ReferenceModel):
         num_experts: int = 2,
         dropout: float = 0.5,
         mixup: float = 0.0,
+        prior: float | None = None,
         eigen_file: str | None = None,
         start_from: str | None = None,
         optimizer: Literal["adam", "adamw", "rmsprop"] = "adam",
@@ -144,6 +147,10 @@ class VideoClassifier(ReferenceModel):
         needs, options = self.needs(spec), self.hparams
         widths = {name: needs[f"{name} width"] for name in needs["features"]}
         self.network: nn.Module = self._make_network(widths, needs["num_classes"], spec)
+        if (prior := options["prior"]) is not None:
+            if not isinstance(classifier := self.network.classifier, nn.Linear) or not 0 < prior < 1:
+                raise ValueError("prior must be between 0 and 1, and does not apply to the moe or attention encoder.")
+            nn.init.constant_(classifier.bias, math.log(prior / (1 - prior)))
         self.metrics = nn.ModuleDict({split: self.new_metrics(spec) for split in ("val", "test")})
         if self.monitor[0] in ("val/gap", "val/map"):
             self.monitor = ("val/gap" if needs["scores on"] == "videos" else "val/map", "max")

@@ -1,8 +1,10 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch import seed_everything
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch.utils.data import DataLoader
 
 from tests.core.numbers import AddNoise, Numbers
@@ -160,3 +162,13 @@ def test_fast_dev_run_works_and_overfit_batches_says_why_not():
     assert [event[0] for event in model.events if event[0] != "end"] == ["train", "train", "val"]
     with pytest.raises(ValueError, match=r"overfit_batches.*train_subset"):
         quiet_trainer(overfit_batches=2, max_epochs=1).fit(Net(), Numbers())
+
+
+@pytest.mark.parametrize(("devices", "num_warnings"), [(1, 0), (4, 1)])
+def test_several_devices_are_said_to_multiply_the_batch(caplog, devices, num_warnings):
+    data = Numbers(batch_size=5)
+    data.trainer = trainer = quiet_trainer()
+    trainer.state.status = TrainerStatus.RUNNING
+    with mock.patch.object(type(trainer), "world_size", devices):
+        data.setup("fit")
+    assert caplog.text.count("Each of the 4 devices takes batch_size=5, so a step's batch is 4 times") == num_warnings

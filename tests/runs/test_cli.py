@@ -11,7 +11,7 @@ from batchwell import kernels
 from batchwell.cli import main
 from batchwell.configs import shipped_configs
 from batchwell.models import VAE
-from tests.helpers import read_json_lines
+from tests.helpers import QUIET, read_json_lines
 from tests.images.files import write_chardata, write_mnist, write_static_mnist
 from tests.runs.commands import FIT, RUN, SMALL, contents, refusal, results
 
@@ -220,3 +220,18 @@ def test_inspect_as_text(capsys):
     assert "[B, 1, 28, 28]" in output
     assert "not the benchmark's own data" in output
     assert Path("digits.png").exists()
+
+
+class MakesAFile:
+    def __reduce__(self):
+        return Path.touch, (Path("ran").absolute(),)
+
+
+def test_a_checkpoint_cannot_run_code(capsys):
+    main(["fit", "--config=mnist-sample", "--trainer.max_steps=1", "--trainer.limit_val_batches=0", *QUIET])
+    last = "runs/mnist-sample/checkpoints/last.ckpt"
+    torch.save(torch.load(last, weights_only=True) | {"note": MakesAFile()}, last)
+    with pytest.raises(SystemExit):
+        main(["test", "--trainer.limit_test_batches=1"])
+    assert "weights_only" in capsys.readouterr().err
+    assert not Path("ran").exists()

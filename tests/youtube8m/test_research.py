@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from batchwell.callbacks import ResultsWriter
 from batchwell.cli import main
 from batchwell.datamodules import YouTube8MDataModule, write_shards
 from batchwell.datamodules.youtube8m.records import serialize_video
@@ -256,3 +257,27 @@ def test_skip_corrupt_finds_nan_in_any_frame_and_val_share_does_not_shift(tmp_pa
         opened(tmp_path, features=["x"], skip_corrupt=True, val_share=0.5)
     with pytest.raises(ValueError, match="Set val_files to null"):
         YouTube8MDataModule(val_share=0.5)
+
+
+def test_prior_is_the_probability_of_a_class_before_training(own):
+    model = VideoClassifier(prior=0.01, spec=own().spec)
+    torch.testing.assert_close(
+        model({"pose": torch.zeros(1, 6), "é": torch.zeros(1, 2)}).sigmoid(), torch.full((1, 3), 0.01)
+    )
+
+
+def test_the_protocol_gives_the_sampling_as_it_was_in_training(own):
+    model = VideoClassifier()
+    quiet_trainer(max_steps=1).fit(model, own(sampling="balanced"))
+    quiet_trainer(callbacks=[ResultsWriter("results.json")]).test(model, own(test_files="train*"), verbose=False)
+    assert json.loads(Path("results.json").read_text())["protocol"]["sampling"] == "balanced"
+
+
+def test_a_resume_notices_other_classes_of_as_many_videos(own, tmp_path):
+    def job(classes):
+        return lambda: (VideoClassifier(), own(batch_size=6, classes=classes, keep_negatives=True))
+
+    assert job([0, 1])()[1].train_dataset.fingerprint != job([0, 2])()[1].train_dataset.fingerprint
+    whole = train(job([0, 1]), save_in=tmp_path, max_epochs=1)
+    with pytest.raises(ValueError, match=r"the classes \[0, 1\]"):
+        train(job([0, 2]), resume=whole.checkpoints["e0b3"])
