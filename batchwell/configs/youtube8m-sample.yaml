@@ -8,5 +8,7 @@ model:
   init_args:
     encoder: logistic
     learning_rate: 0.03
+    weight_decay: 1.0e-8
 trainer:
   max_epochs: 15
+  gradient_clip_val: 1.0
