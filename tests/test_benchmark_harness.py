@@ -3,9 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks import cuda
 from benchmarks.harness import Side, Work, compare
-from tests.helpers import read_json_lines
 
 
 def counting(stop, start=0):
@@ -39,6 +37,10 @@ def test_side_that_crashes_is_named():
 
 @pytest.mark.matrix
 def test_the_cuda_benchmark_saves_each_row_and_survives_a_part_that_fails(monkeypatch):
+    # Not at the top, since each side of the other tests imports this file.
+    from benchmarks import cuda
+    from tests.helpers import read_json_lines
+
     monkeypatch.setattr(cuda, "JOBS", {name: cuda.JOBS[name] for name in ("mnist-iwae", "youtube8m-logistic")})
     with pytest.raises(SystemExit, match="failed: mnist-dreg"):  # there is no MNIST here
         cuda.main(["mnist-dreg", "feeding", "models", "--device=cpu", "--minutes=0.02", "--output=rows.jsonl"])

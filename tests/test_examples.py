@@ -71,6 +71,7 @@ def test_new_dataset(tmp_path):
     assert datamodule.spec["fields"]["features"]["shape"] == [2]
 
 
+@pytest.mark.matrix
 def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_path):
     rng = np.random.default_rng(0)
     for split, size in (("train", 300), ("val", 40), ("test", 40)):
@@ -85,6 +86,7 @@ def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_p
     assert json.loads(Path("runs/default/results.json").read_text())["metrics"]["test/accuracy"] >= 0.9
 
 
+@pytest.mark.matrix
 def test_new_prior_gets_scores_pictures_and_a_best_checkpoint():
     model = ["--model=examples.new_prior.MixtureVAE", "--model.latent_size=8", "--model.k=1", "--model.val_samples=5"]
     main(["fit", *model, "--data=MNISTSampleDataModule", "--trainer.max_epochs=2", *QUIET])

@@ -59,6 +59,7 @@ def assert_the_main_job_runs(site, work, is_compiled=kernels.is_built):
     assert json.loads((work / "runs" / "mnist-sample" / "results.json").read_text())["metrics"]["val/nll"] < 206
 
 
+@pytest.mark.matrix
 def test_the_wheel_holds_the_whole_tree_and_runs_beside_a_users_models(source, tmp_path):
     expected = {
         path.relative_to(source).as_posix()

@@ -97,6 +97,7 @@ def test_it_starts_from_the_training_mean():
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "64-true"])
+@pytest.mark.matrix
 def test_it_learns_and_works_from_its_checkpoint_alone(precision):
     torch.manual_seed(0)
     model = ConvVAE(**{**SMALL, "channels": 8, "hidden_size": 32}, learning_rate=0.02, warmup_steps=5, k=4)

@@ -87,6 +87,7 @@ def test_scores_repeat_and_leave_the_model_and_the_generator_as_they_were():
     assert scores(model) == scores(model) != scores(Mixture(test_samples=3, eval_seed=1))
 
 
+@pytest.mark.matrix
 def test_a_full_score_does_not_depend_on_the_batch_size_or_the_ranks():
     alone = scores(Mixture())
     assert scores(Mixture(), batch_size=12) == alone

@@ -173,6 +173,7 @@ def test_held_files_leave_the_low_descriptors_to_select(compiled, many_shards):
         return {int(path.name) for path in Path("/proc/self/fd").iterdir()} & {*range(1024)}
 
     dataset = opened(many_shards[0]).train_dataset
+    dataset[0]  # which maps the index
     gc.collect()
     before = low()
     assert contents(dataset) == many_shards[1]

@@ -46,6 +46,7 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("kind", "options"), SHIPPED.values(), ids=SHIPPED)
+@pytest.mark.matrix
 def test_each_shipped_datamodule_keeps_the_promises(data, tmp_path, kind, options):
     (tmp_path / "data").symlink_to(data)
     check_datamodule(partial(getattr(datamodules, f"{kind}DataModule"), **options))

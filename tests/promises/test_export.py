@@ -45,6 +45,7 @@ def padded_batch(datamodule):
 
 
 @pytest.mark.parametrize("name", [name for name, (kind, *_) in cases.RUNS.items() if kind != "VAE"])
+@pytest.mark.matrix
 def test_a_trained_model_exports(name, tmp_path):
     cases.write_data(tmp_path / "data")
     run = cases.PINS / "runs" / name
@@ -61,6 +62,7 @@ def test_the_quaternion_cnn_exports(corpus):
 
 @pytest.mark.parametrize("encoder", ["conv", "lstm"])
 @pytest.mark.parametrize(("levels", "pooling"), [(1, "last"), (1, "sqrt"), (2, "max")])
+@pytest.mark.matrix
 def test_empty_and_nested_sequences_export(encoder, levels, pooling):
     tokens = [[1, 2, 3], [], [4]] if levels == 1 else [[[1, 2], [3]], [[4]], [[2], [1, 1, 3], [0]]]
     slots = {"tokens": Slot("index", 5, levels=levels), "label": Slot("index", 2)}
@@ -73,6 +75,7 @@ def test_empty_and_nested_sequences_export(encoder, levels, pooling):
 @pytest.mark.parametrize(
     ("kind", "options"), [("VAE", {}), ("VAE", {"num_layers": 2, "objective": "dreg"}), ("ConvVAE", {})]
 )
+@pytest.mark.matrix
 def test_a_latent_model_exports(kind, options, method):
     model = getattr(models, kind)(**options, spec={"fields": {"image": {"shape": [1, 8, 7]}}})
     images = (torch.rand(3, 1, 8, 7) < 0.5).float()

@@ -60,6 +60,7 @@ def recogniser():
 
 
 @each_family
+@pytest.mark.matrix
 def test_any_order_of_calls_trains_and_scores_alike(corpora, family):
     expected, datamodule = new_job(family, corpora)
     scores = fitted(expected, datamodule).test(expected, datamodule, verbose=False)
@@ -185,6 +186,7 @@ def test_a_users_hook_is_called_by_either_name_and_undone_for_the_next_model(hoo
 
 @each_family
 @pytest.mark.parametrize("mode", ["power", "binsearch"])
+@pytest.mark.matrix
 def test_the_batch_size_finder_leaves_a_run_like_any_other(corpora, family, mode):
     model, datamodule = new_job(family, corpora)
     datamodule.batch_size = None
@@ -314,6 +316,7 @@ def test_two_iterators_over_persistent_workers_go_their_own_ways():
 # What a checkpoint holds
 
 
+@pytest.mark.matrix
 def test_a_datamodule_is_made_again_from_its_checkpoint(own_corpus):
     datamodule = TIMITDataModule(own_corpus, max_frames=300, batch_size=2, num_bins=5, test_speakers=["fvmh0"], seed=3)
     fitted(recogniser(), datamodule).save_checkpoint("model.ckpt")

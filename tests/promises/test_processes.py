@@ -70,6 +70,7 @@ def assert_equals_an_uninterrupted_run(config):
     torch.testing.assert_close(last_checkpoint()["state_dict"], last_checkpoint("whole")["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.matrix
 def test_one_command_carries_on_after_three_kills_and_a_sigterm(config):
     command = ["fit", *config, "--ckpt_path", "last", "--trainer.callbacks", "signaller.Signaller"]
     for step, saved in ((5, 4), (8, 7), (15, 14)):

@@ -58,6 +58,7 @@ def assert_same_rows(found, expected):
 
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.matrix
 def test_ranks_share_the_work_and_score_as_one_process(tmp_path, corpora, family, world_size):
     ranks = on_ranks(world_size, fit_and_evaluate, family, corpora, tmp_path, world_size)
     alone = evaluate(family, corpora, tmp_path / "model.ckpt", 1)

@@ -56,6 +56,7 @@ def test_two_resumes_in_a_row(tmp_path, first, options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.matrix
 def test_each_family_resumes_exactly_with_other_workers(tmp_path, corpora, family):
     whole = train(partial(make_job, family, corpora), save_in=tmp_path)
     last_batch = [name for name in whole.checkpoints if name.startswith("e1b")][-1]
@@ -75,6 +76,7 @@ def test_each_family_resumes_exactly_with_spawned_workers(tmp_path, corpora, fam
 
 @pytest.mark.parametrize("stop", [8, 12])
 @pytest.mark.parametrize("then", [{}, {"max_steps": 18}], ids=str)
+@pytest.mark.matrix
 def test_a_run_that_max_steps_stopped_can_be_extended(tmp_path, stop, then):
     whole, short = train(numbers), train(numbers, max_steps=stop, save_in=tmp_path)
     short.trainer.save_checkpoint(tmp_path / "after-fit.ckpt", weights_only=False)

@@ -71,7 +71,10 @@ def test_a_released_run_resumes_in_mid_epoch(run):
     # The pins were taken with torch's RMSprop, which was not the recipe's.
     released_rmsprop = partial(torch.optim.RMSprop, alpha=0.95, eps=1e-5, centered=True)
     with mock.patch.dict(video_classifier._OPTIMIZERS, rmsprop=released_rmsprop):
-        assert_matches(cases.resume_run(run.name), RESUMED[run.name], 2e-4)
+        resumed, pinned = cases.resume_run(run.name), RESUMED[run.name]
+    # A softmax ignores its scores' bias, so that gradient is only rounding, which differs between processors.
+    weights = {name: values for name, values in pinned["weights"].items() if not name.endswith(".score.bias")}
+    assert_matches(resumed, pinned | {"weights": weights}, 2e-4)
 
 
 @pytest.mark.parametrize("run", ["video-lstm"], indirect=True)

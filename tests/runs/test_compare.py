@@ -93,6 +93,7 @@ def test_scores_that_mean_something_else_are_set_apart(capsys, fit, test, reason
         ("--data.cache_dir=elsewhere", None),
     ],
 )
+@pytest.mark.matrix
 def test_a_setting_makes_a_row_only_if_it_can_change_the_score(capsys, flag, column):
     run("a")
     run("b", flag, "--seed_everything=1")

@@ -80,6 +80,7 @@ def diverge_on_the_second_rank(folder):
     return str(caught.value)
 
 
+@pytest.mark.matrix
 def test_every_rank_stops_together():
     assert all("at step 5." in message for message in on_ranks(2, diverge_on_the_second_rank, Path.cwd()))
     assert checkpoint(run=".")["global_step"] == 3

@@ -85,5 +85,6 @@ def test_example_learns_and_keeps_held_out_words_out_of_its_vocabulary():
 
 
 @pytest.mark.real_data
+@pytest.mark.matrix
 def test_example_on_sentence_polarity(real_data):
     assert run_example(*(real_data / "sentence-polarity" / f"rt-polarity.{name}" for name in ("neg", "pos"))) >= 0.74

@@ -225,6 +225,7 @@ def test_the_promises_hold(make):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+@pytest.mark.matrix
 def test_memory_follows_a_pieces_bytes(kind):
     path = SOURCES[kind]([{"x": [0.5] * 20_000}] * 100)
     tracemalloc.start()

@@ -36,6 +36,7 @@ def archive_of(root, name="an4"):
 
 
 @pytest.mark.real_data
+@pytest.mark.matrix
 def test_the_real_corpus_is_the_benchmark(real_data):
     data = ready(local(real_data, units="words", features="waveform"))
     assert data.split_sizes == {"train": 848, "val": 100, "test": 130, "predict": 130}

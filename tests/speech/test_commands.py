@@ -74,6 +74,7 @@ def results(run):
 
 
 @pytest.mark.parametrize("flags", [[], ["--lexicon=none"], ["--language_model=none"]])
+@pytest.mark.matrix
 def test_a_tuned_decoder_serves_every_command_beside_the_greedy_scores(trained, run, command, flags):
     command("test")
     greedy, config = results(run)["metrics"], (run / "config.yaml").read_text()

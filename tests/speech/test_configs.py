@@ -40,6 +40,7 @@ def phone_error_rate(corpus, predictions):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.matrix
 def test_each_shipped_config_runs_on_the_synthetic_corpus(corpus, config):
     flags = ["--config", config, "--data.data_dir", str(corpus)]
     if "wav2vec2" in config:

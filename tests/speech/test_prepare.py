@@ -76,6 +76,7 @@ def test_the_parts_are_made_by_workers_and_change_no_batch(entries, decoded, mon
 
 
 @pytest.mark.parametrize(("moment", "most"), [("computing", 12), ("joining", 0)])
+@pytest.mark.matrix
 def test_it_goes_on_after_a_kill(entries, decoded, moment, most):
     assert subprocess.run([sys.executable, "-c", KILLED, moment], check=False).returncode == -9
     found = batches(cache_dir="cache")

@@ -102,6 +102,7 @@ def test_the_config_learns_and_tabulates_each_class(tmp_path):
 
 
 @pytest.mark.real_data
+@pytest.mark.matrix
 def test_the_real_splits_are_whole(real_data):
     data = ready(AudioSetDataModule(real_data / "audioset", val_share=0, dequantize=False, pad=False))
     published = {"train": (22_160, 220_270, 52_882, 3_566_860_431), "test": (20_371, 202_439, 51_804, 3_273_868_653)}

@@ -26,6 +26,7 @@ def fit(name, corpus):
 
 
 @pytest.mark.parametrize("name", ["lstm", "attention-cluster", "nextvlad", "logistic", "moe", "sample"])
+@pytest.mark.matrix
 def test_each_config_fits_and_tests_on_the_synthetic_corpus(corpus, name):
     fit(name, corpus)
     main(["test", "--config", "run/config.yaml"])

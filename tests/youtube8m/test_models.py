@@ -68,6 +68,7 @@ def test_padding_and_form_change_neither_outputs_nor_statistics(encoder, trainin
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.matrix
 def test_a_small_model_learns_the_planted_signal(corpus, encoder):
     datamodule = YouTube8MDataModule(corpus, num_classes=16, batch_size=32)
     rate = {"lstm": 3e-3, "logistic": 0.05}.get(encoder, 0.01)

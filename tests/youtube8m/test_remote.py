@@ -95,6 +95,7 @@ def calm_server_and_short_waits(bucket, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")  # the server's threads live in this process
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.matrix
 def test_urls_give_the_local_batches_with_many_requests_in_flight(bucket, context):
     workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
     loader = bucket.open(batch_size=36, **workers).train_dataloader()
