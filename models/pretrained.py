@@ -112,7 +112,8 @@ class PretrainedEncoder(nn.Module):
             with suppress(OSError, EOFError, ValueError):  # absent or damaged
                 return torch.from_numpy(np.load(path)).to(like)
         # Without autocast, so that the cache serves any mixed precision.
-        with eval_mode(self.network), torch.autocast(samples.device.type, enabled=False):
+        # transformers 4 draws numbers even in evaluation, which a cached utterance would not.
+        with eval_mode(self.network), torch.autocast(samples.device.type, enabled=False), torch.random.fork_rng([]):
             outputs = self._transformed(self._convolved(samples)[None], None)[0].float()
         if path:
             with write_whole(path) as partial:

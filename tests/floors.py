@@ -5,8 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-# A pair that fits the oldest s3fs. pip would try hundreds of others first.
-TEST_TOOLS = ["aiobotocore==2.19.0", "boto3==1.36.3"]
+# These fit the floors. pip would try hundreds of others first, or settle on one that is years old.
+TEST_TOOLS = ["aiobotocore==2.19.0", "boto3==1.36.3", "datasets==4.1.1"]
 
 
 def floors():

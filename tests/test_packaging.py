@@ -107,5 +107,5 @@ def test_the_gpu_tests_need_only_pytest_beside_batchwell():
 
 
 def test_every_dependency_has_a_floor_and_the_citation_has_the_version():
-    assert {"jsonargparse==4.52", "protobuf==4.22", "soundfile==0.12"} < {*floors()}
+    assert {"jsonargparse==4.52", "protobuf==4.22", "soundfile==0.13"} < {*floors()}
     assert yaml.safe_load((ROOT / "CITATION.cff").read_bytes())["version"] == batchwell.__version__

@@ -34,6 +34,9 @@ from tests.sequences.samples import SENTENCE_SLOTS, sentences
 from tests.speech.helpers import manifest_of
 
 IMAGES = np.random.default_rng(0).integers(0, 40, (30, 4, 4), np.uint8)
+needs_a_plain_swa_state = pytest.mark.skipif(
+    "state_dict" not in vars(torch.optim.swa_utils.SWALR), reason="this torch saves a method in SWALR's state"
+)
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -255,6 +258,7 @@ class Snapshots(Callback):
 
 
 @each_family
+@needs_a_plain_swa_state
 def test_stochastic_weight_averaging_averages_and_last_holds_the_result(corpora, family):
     (model, datamodule), snapshots = new_job(family, corpora), Snapshots("on_train_epoch_start")
     averaging = StochasticWeightAveraging(0.01, swa_epoch_start=2)
@@ -266,6 +270,7 @@ def test_stochastic_weight_averaging_averages_and_last_holds_the_result(corpora,
     assert_same_weights(type(model).load_from_checkpoint("checkpoints/last.ckpt"), model)
 
 
+@needs_a_plain_swa_state
 def test_stochastic_weight_averaging_resumes_exactly(tmp_path):
     def run(**options):
         averaging = StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=2)
