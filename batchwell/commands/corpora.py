@@ -10,24 +10,23 @@ from batchwell.datamodules.youtube8m.download import download_youtube8m
 from batchwell.synthetic.timit import write_timit
 from batchwell.synthetic.youtube8m import write_youtube8m
 
-_CORPORA: dict[str, dict[str, Callable[..., Any]]] = {
-    "synthesize": {"timit": write_timit, "youtube8m": write_youtube8m},
-    "download": {"youtube8m": download_youtube8m},
-}
+_WRITERS: dict[str, Callable[..., Path]] = {"timit": write_timit, "youtube8m": write_youtube8m}
+_DOWNLOADERS: dict[str, Callable[..., Path]] = {"youtube8m": download_youtube8m}
 
 
 def main(command: str, args: Sequence[str]) -> None:
     """Runs a corpus's function. Its arguments are the options."""
     parser = Parser(prog=f"batchwell {command}", description=COMMANDS[command][1])
     corpora = parser.add_subcommands(dest="corpus")
-    for name, write in _CORPORA[command].items():
+    functions = _DOWNLOADERS if command == "download" else _WRITERS
+    for name, write in functions.items():
         options = Parser(description=(write.__doc__ or "").splitlines()[0])
         options.add_argument("folder", type=str, help="Where to write it.")
         options.add_function_arguments(write, skip={"folder"})
         corpora.add_subcommand(name, options, help=options.description)
     config = parser.parse_args(list(args))
     arguments = config[config.corpus].as_dict()
-    folder = _CORPORA[command][config.corpus](**arguments)
+    folder = functions[config.corpus](**arguments)
     print("The shards are there." if command == "download" else "Wrote a synthetic corpus.", "Try it:")
     print(
         f"  batchwell fit --config {_config_for(config.corpus, arguments)} --data.data_dir {shlex.quote(str(folder))}"

@@ -40,7 +40,7 @@ class VideoBatching(FixedSize):
             raise ValueError("Every training example has the weight 0. Check sample_weights and train_subset.")
         ends = self.weights[order].cumsum()
         points = (rng.random() + np.arange(len(examples))) * (ends[-1] / len(examples))
-        return order.take(ends[:-1].searchsorted(points, "right"))
+        return np.asarray(order[ends[:-1].searchsorted(points, "right")])
 
     def shuffled(self, examples: Indices, rng: np.random.Generator) -> Plan:
         order = rng.permutation(examples)

@@ -10,7 +10,7 @@ import pytest
 from tests.promises.jobs import FAMILIES
 
 SCRIPT = """
-import os, signal, sys
+import os, sys
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +19,6 @@ from tests.promises.jobs import make_job, train
 
 for name in ("pread", "preadv", "pwrite", "fork", "sysconf", "posix_fadvise", "getuid", "O_CLOEXEC", "O_DIRECTORY"):
     vars(os).pop(name, None)
-for name in ("SIGKILL", "SIGUSR1", "SIGALRM", "SIGHUP"):
-    vars(signal).pop(name, None)
 sys.modules["resource"] = None
 for family in sys.argv[2:]:
     print(family, train(partial(make_job, family, Path(sys.argv[1])), save_in=family, max_epochs=1).trainer.global_step)

@@ -2,7 +2,6 @@
 
 import json
 
-import h5py
 import pytest
 import torch
 
@@ -20,6 +19,8 @@ SPLITS = {"train": "train", "dev": "val", "test": "test"}
 @pytest.mark.parametrize("file", [FUEL, PYTABLES], ids=["fuel", "pytables"])
 def test_features_and_labels(file, split):
     raw, normalised = (ready(FuelSpeechDataModule(file, normalize=normalize)) for normalize in (False, True))
+    import h5py  # not at the top, since `make gpu` imports this file without it
+
     with h5py.File(file) as contents:
         mean, std = (torch.from_numpy(contents.attrs[name]) for name in ("means", "stds"))
     assert raw.phones == list(PHONES)
