@@ -90,7 +90,7 @@ def audioset_clip(name, labels, frames):
     record = Record.FromString(records.serialize_video(name, labels, {"audio_embedding": frames}, CLIP_TIMES))
     record.context.feature["video_id"].CopyFrom(record.context.feature["id"])
     del record.context.feature["id"]
-    return record.SerializeToString()
+    return record.SerializeToString(deterministic=True)  # the validation share goes by the bytes
 
 
 def write_audioset(folder, codes=("-0", "ab", "Q_"), clips_per_file=8):

@@ -45,7 +45,7 @@ def test_validation_is_a_fixed_share_whatever_the_seed_and_the_other_files(tmp_p
 
 
 def test_small_files_get_no_cache_entry_each(tmp_path):
-    ready(AudioSetDataModule(write_audioset(tmp_path / "data"), cache_dir=tmp_path / "cache"))
+    ready(AudioSetDataModule(write_audioset(tmp_path / "data"), val_share=0.5, cache_dir=tmp_path / "cache"))
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["youtube8m-splits"]
 
 
