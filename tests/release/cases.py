@@ -1,4 +1,4 @@
-"""What is pinned of the first release. This uses public names only, so that it runs on that release too."""
+"""What is pinned of each release. This uses public names only, so that it runs on the releases too."""
 
 import hashlib
 import inspect
@@ -19,8 +19,10 @@ from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import RandomTransform, SpecAugment
 from tests.helpers import GOLDEN, read_json_lines, ready
 from tests.images.files import write_chardata, write_mnist, write_static_mnist
+from tests.release import cases_0_2
 
 PINS = GOLDEN / "release"
+PINS_0_2 = GOLDEN / "release-0.2.0"
 SLOTS = {"tokens": {"kind": "index", "dim": 12, "levels": 1}, "label": {"kind": "index", "dim": 2}}
 
 
@@ -42,6 +44,7 @@ def write_data(folder):
     sizes = {"train_videos": 17, "val_videos": 5, "test_videos": 3, "videos_per_shard": 7}
     for level in ("frame", "video"):
         write_youtube8m(folder / level, level=level, min_frames=2, max_frames=6, **sizes)
+    cases_0_2.write_data(folder)
     return folder
 
 
@@ -83,6 +86,7 @@ DATAMODULES = {
     "means": ("YouTube8M", MEANS),
     "slots, budget": ("Slot", {**SLOT_FILES, "max_frames": 14, "pad": True}),
     "slots, fixed": ("Slot", {**SLOT_FILES, "batch_size": 4}),
+    **cases_0_2.DATAMODULES,
 }
 
 
@@ -192,7 +196,12 @@ RUNS = {
         "Slot",
         {**SLOT_FILES, "batch_size": 6, "pad": True},
     ),
+    **cases_0_2.RUNS,
 }
+
+
+def stored_run(name):
+    return (PINS_0_2 if name in cases_0_2.RUNS else PINS) / "runs" / name
 
 
 def start_run(name):
@@ -205,6 +214,8 @@ def start_run(name):
     }
     Path(f"{name}.yaml").write_text(json.dumps(config))
     main(["fit", f"--config={name}.yaml"])
+    if name in cases_0_2.TUNED_RUNS:
+        main(["tune", f"runs/{name}", "--device=cpu"])
 
 
 def evaluate_run(name):

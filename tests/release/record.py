@@ -1,4 +1,4 @@
-"""Writes `tests/golden/release`. Run it only on the release itself, whose checkout comes first on the path:
+"""Pins what was new in the latest release. Run it only on that release, whose checkout comes first on the path:
 
 PYTHONPATH=/path/to/release python tests/release/record.py
 """
@@ -17,27 +17,26 @@ import batchwell
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # for these tests, now that the release's batchwell is imported
 
-from tests.release import cases
+from tests.release import cases, cases_0_2
 
 
 def save(name, entries):
     lines = (f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in entries.items())
-    (cases.PINS / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (cases.PINS_0_2 / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def record():
     cases.write_data(Path("data"))
-    shutil.rmtree(cases.PINS, ignore_errors=True)
-    cases.PINS.mkdir()
-    save("names.json", cases.public_names())
-    places = [(name, world_size) for name in cases.DATAMODULES for world_size in (1, 2)]
+    shutil.rmtree(cases.PINS_0_2, ignore_errors=True)
+    cases.PINS_0_2.mkdir()
+    places = [(name, world_size) for name in cases_0_2.DATAMODULES for world_size in (1, 2)]
     save("batches.json", {f"{name} on {size}": cases.first_batches(name, size) for name, size in places})
     resumed = {}
-    for name in cases.RUNS:
+    for name in cases_0_2.RUNS:
         cases.start_run(name)
         cases.evaluate_run(name)
         skipped = shutil.ignore_patterns("logs", "pictures", "best.ckpt")
-        shutil.copytree(f"runs/{name}", cases.PINS / "runs" / name, ignore=skipped)
+        shutil.copytree(f"runs/{name}", cases.PINS_0_2 / "runs" / name, ignore=skipped)
         resumed[name] = cases.resume_run(name)
     save("resumed.json", resumed)
 

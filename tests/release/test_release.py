@@ -1,4 +1,4 @@
-"""What users wrote and stored with the first release keeps working, and a seed keeps its batches."""
+"""What users wrote and stored with a release keeps working, and a seed keeps its batches."""
 
 import json
 import shutil
@@ -15,9 +15,13 @@ from batchwell.datamodules.loading import pipeline, sampler
 from batchwell.models import video_classifier
 from batchwell.transforms import Noise
 from tests.helpers import read_json_lines
-from tests.release import cases
+from tests.release import cases, cases_0_2
 
-NAMES, BATCHES, RESUMED = (json.loads((cases.PINS / f"{n}.json").read_text()) for n in ("names", "batches", "resumed"))
+NAMES = json.loads((cases.PINS / "names.json").read_text())
+BATCHES, RESUMED = (
+    json.loads((cases.PINS / name).read_text()) | json.loads((cases.PINS_0_2 / name).read_text())
+    for name in ("batches.json", "resumed.json")
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +36,7 @@ def data_in_the_working_folder(data, tmp_path):
 
 @pytest.fixture(params=cases.RUNS)
 def run(request, tmp_path):
-    return shutil.copytree(cases.PINS / "runs" / request.param, tmp_path / "runs" / request.param)
+    return shutil.copytree(cases.stored_run(request.param), tmp_path / "runs" / request.param)
 
 
 def assert_matches(found, pinned, tolerance, place="the top"):
@@ -85,7 +89,10 @@ def test_a_released_run_goes_on_with_paddles_rmsprop(run):
 
 
 def test_a_released_checkpoint_loads_by_itself(run):
-    model = getattr(models, cases.RUNS[run.name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
+    name, options, *_ = cases.RUNS[run.name]
+    kind = cases.resolve(name) if "." in name else getattr(models, name)
+    own = {"encoder": cases_0_2.OwnEncoder()} if options.get("encoder") == cases_0_2.OWN_ENCODER else {}
+    model = kind.load_from_checkpoint(run / "checkpoints" / "last.ckpt", **own)
     assert model.state_dict().keys() == RESUMED[run.name]["weights"].keys()
 
 
@@ -109,6 +116,8 @@ def other_noise_key(index, key):
         (sampler, "_EVALUATION_ORDER", 3, "fixed mnist"),
         (pipeline, "Noise", other_noise_key, "mnist"),
         (pipeline, "Noise", other_noise_key, "means"),
+        (sampler, "_SHUFFLE", 3, "audioset, balanced"),
+        (pipeline, "Noise", other_noise_key, "an4, speeds"),
     ],
 )
 def test_the_pinned_batches_notice_another_key(monkeypatch, module, key, value, name):

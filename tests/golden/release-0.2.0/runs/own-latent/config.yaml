@@ -1,0 +1,64 @@
+# The settings of this run, written by batchwell fit. Checksum: e28443c8
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: 2
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: tests.release.cases_0_2.OwnLatentModel
+  init_args:
+    latent_size: 2
+    test_samples: 20
+data:
+  class_path: batchwell.datamodules.BinarizedArrayDataModule
+  init_args:
+    train: data/train.npy
+    test: data/test.npy
+    val: null
+    train_labels: null
+    val_labels: null
+    test_labels: null
+    val_size: 3
+    shuffle_seed: null
+    binarization: dynamic
+    batch_size: 4
+checkpoint_every_n_steps: 500
+tensorboard: false
