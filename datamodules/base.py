@@ -17,7 +17,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchwell.arguments import whole_number
 from batchwell.batch import Batch
-from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices, check_dataset, example_lengths
 from batchwell.datamodules.loading.fields import describe_fields
 from batchwell.datamodules.loading.keys import Keys
@@ -42,7 +41,9 @@ from batchwell.devices import is_list_of_text
 from batchwell.extras import import_extra
 from batchwell.files import FileWatch
 from batchwell.plain import to_plain
-from batchwell.transforms.compose import Transform, describe_step
+from batchwell.training.install import make_exact
+from batchwell.training.internals.queries import tuned_options
+from batchwell.transforms.compose import RandomTransform, Transform, describe_step
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,7 +63,7 @@ class _SavedSpec(NamedTuple):
 
 
 class _Opened(NamedTuple):
-    """A dataset as `setup` opened it. An equal `version` means that its files have not changed."""
+    """A dataset as `setup` opened it. An equal `version` means that its contents have not changed."""
 
     dataset: BatchDataset
     size: int
@@ -280,9 +281,21 @@ class BaseDataModule(SavesOptions, ABC):
         return {split: len(self._examples(split)) for split in self.datasets}
 
     def example_keys(self, split: Split) -> Keys | None:
-        """The `example_keys` of the examples in a split, if its dataset has any."""
-        keys = self.dataset(split).example_keys
-        return keys if keys is None or split != "train" else keys[self._examples(split)]
+        """The `example_keys` of the examples in a split, if its dataset has any. Those of training may be a sample."""
+        dataset = self.dataset(split)
+        return dataset.sample_keys(self._examples(split)) if split == "train" else dataset.example_keys
+
+    def count_shared(self, split: Split, trained: Keys) -> int:
+        """How many examples of a split are among those whose keys a training run recorded."""
+        dataset = self.dataset(split)
+        found = [np.isin(keys, trained) for keys in (dataset.example_keys, dataset.position_keys) if keys is not None]
+        return int(np.any(found, axis=0).sum())
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        """Whether the user's transforms may give a training example other values in each epoch."""
+        others = (*self.transforms, *self.device_transforms)
+        return bool(self.train_transforms) or any(isinstance(step, RandomTransform) for step in others)
 
     def split_digest(self, split: Split) -> str:
         """A digest that tells which examples a split has, in any order if its dataset has `example_keys`."""
@@ -373,11 +386,6 @@ class BaseDataModule(SavesOptions, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "spec" in state_dict:
             self.use_saved_spec(state_dict["spec"])
-        if (trainer := self._shared.running_trainer) and trainer.state.fn == "fit" and "loader" in state_dict:
-            loader = self.loader("train")
-            # Version 0.1 noted settings such as the binarization only in the protocol.
-            saved = {"data settings": state_dict.get("spec", {}).get("protocol", {}), **state_dict["loader"]}
-            resume.repair_checkpoint(trainer, saved, loader.state_dict(), len(loader))
 
     def use_saved_spec(self, spec: dict[str, Any]) -> None:
         """Gives the data the symbols and statistics of a checkpoint's `spec`.
@@ -415,7 +423,7 @@ class BaseDataModule(SavesOptions, ABC):
             return
         check_dataset(dataset, f"{type(self).__name__}.load_split({split!r})")
         watch = FileWatch(dataset.watched_files)
-        size, version = len(dataset), watch.stamps or dataset.fingerprint or object()
+        size, version = len(dataset), (watch.stamps or dataset.fingerprint or object(), dataset.memory_version)
         if earlier is not None and held is not None and (size, version) == (earlier.size, earlier.version):
             dataset = held  # with whatever the user has changed in it
         self._opened[split] = _Opened(dataset, size, watch, version)
@@ -424,18 +432,22 @@ class BaseDataModule(SavesOptions, ABC):
         self.datasets = {name: opened[name] for name in SPLITS if name in opened}
 
     def _warn_of_shared_examples(self) -> None:
-        scored = {split: self.datasets[split].example_keys for split in self.datasets.keys() & {"val"}}
+        scored = {split: self.datasets[split] for split in self.datasets.keys() & {"val"}}
+        samples = {split: each.sample_keys(np.arange(len(each))) for split, each in scored.items()}
         with suppress(OSError, TypeError, ValueError):
             if self.compares_test_in_fit and (test := self.load_split("test")) is not None:
-                scored["test"] = test.example_keys
-        if any(keys is not None for keys in scored.values()) and (trained := self.example_keys("train")) is not None:
-            for split, keys in scored.items():
+                scored["test"], samples["test"] = test, test.sample_keys(np.arange(len(test)))
+        if any(keys is not None for keys in samples.values()) and (trained := self.example_keys("train")) is not None:
+            for split, keys in samples.items():
                 if keys is not None and (count := np.isin(keys, trained).sum()):
-                    log.warning("Training shares %d of the %d examples of the %s split.", count, len(keys), split)
+                    size = len(scored[split])
+                    bound = "at least " if len(keys) < size or len(trained) < self.split_sizes["train"] else ""
+                    log.warning("Training shares %s%d of the %d examples of the %s split.", bound, count, size, split)
 
     def _suit_trainer(self, trainer: Trainer, stage: str | None) -> None:
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             raise ValueError(NO_OVERFIT_BATCHES)
+        make_exact(trainer)
         if stage == "fit" and "val" not in self.datasets and self._limit_val_batches is None:
             # The one way to fit without validation that draws no warning from Lightning.
             self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
@@ -447,7 +459,7 @@ class BaseDataModule(SavesOptions, ABC):
                     "divide it by %d or set the Trainer's devices to 1.",
                     *(trainer.world_size, " and ".join(totals), trainer.world_size, trainer.world_size),
                 )
-        for name in {"batch_size", "eval_batch_size"}.intersection(resume.tuned_options(trainer)):
+        for name in {"batch_size", "eval_batch_size"}.intersection(tuned_options(trainer)):
             setattr(self, name, getattr(self, name) or self.default_batch_size)  # the finder starts from a number
 
     def _for_each_split(self, stage: str | None, action: Callable[[Split], None]) -> dict[Split, FileNotFoundError]:

@@ -1,18 +1,22 @@
-"""Making a model's own randomness survive a resume."""
+"""Giving each step's random numbers an address."""
 
 import hashlib
 import os
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from batchwell.training.generators import seed_torch, set_torch_states, torch_states
+from batchwell.training.install import make_exact
 
 
 class ExactResume(Callback):
-    """Reseeds torch before every step, from the seed, the split, the epoch, the step and the rank.
+    """Seeds torch for every step, from the seed, the split, the epoch, the step and the rank.
 
-    A checkpoint holds no generator state, so without this, dropout and sampling take another course
-    after a resume. It changes torch's global generators, and leaves NumPy's and Python's alone.
+    A step's dropout and sampling then do not depend on what was drawn before it, and every validation has the same.
+    torch's generators are put back after each validation batch and after training. It also makes a resume exact where
+    neither the model nor the data is batchwell's.
 
     Args:
         seed: By default the datamodule's `seed`, else that of `seed_everything`, else 0.
@@ -20,21 +24,37 @@ class ExactResume(Callback):
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed = seed
+        self._states_before: dict[str, dict[str, Tensor]] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        make_exact(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._reseed(trainer, f"train/{trainer.current_epoch}/{batch_idx}")
+        self._reseed(trainer, "train", f"{trainer.current_epoch}/{batch_idx}")
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._reseed(trainer, f"val/{dataloader_idx}/{batch_idx}")
+        self._reseed(trainer, "val", f"{dataloader_idx}/{batch_idx}")
 
-    def _reseed(self, trainer: Trainer, step: str) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._put_back(trainer, "val")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_back(trainer, "train")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._put_back(trainer, "val")
+
+    def _reseed(self, trainer: Trainer, split: str, step: str) -> None:
+        device = trainer.strategy.root_device
+        if split not in self._states_before:
+            self._states_before[split] = torch_states(device)
         candidates = (self.seed, getattr(getattr(trainer, "datamodule", None), "seed", None))
         base = next((seed for seed in candidates if seed is not None), os.environ.get("PL_GLOBAL_SEED", 0))
-        seed = int.from_bytes(hashlib.blake2b(f"{base}/{step}/{trainer.global_rank}".encode(), digest_size=7).digest())
-        device = trainer.strategy.root_device
-        # torch.manual_seed visits every kind of device, which costs as much as a small model's forward pass.
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        address = f"{base}/{split}/{step}/{trainer.global_rank}"
+        seed_torch(int.from_bytes(hashlib.blake2b(address.encode(), digest_size=7).digest()), device)
+
+    def _put_back(self, trainer: Trainer, split: str) -> None:
+        if states := self._states_before.pop(split, None):
+            set_torch_states(states, trainer.strategy.root_device)

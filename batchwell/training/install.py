@@ -1,7 +1,8 @@
-"""Adding the callbacks that every run needs."""
+"""Giving a Trainer what every run needs."""
 
 from lightning.pytorch import Callback, Trainer
 
+from batchwell.training.internals.hooks import LoopHooks, extend_loops
 from batchwell.training.record import TrainingRecorder
 from batchwell.training.resume_settings import ResumeSettings
 
@@ -13,6 +14,14 @@ def put_first(trainer: Trainer, *callbacks: Callback) -> None:
     trainer.callbacks = [*callbacks, *others]  # type: ignore[attr-defined]
 
 
+def make_exact(trainer: Trainer) -> None:
+    """Has the Trainer resume exactly, stop on all ranks together, and log means over examples."""
+    extend_loops(trainer)
+    hooks = (each for each in trainer.callbacks if isinstance(each, LoopHooks))  # type: ignore[attr-defined]
+    put_first(trainer, next(hooks, LoopHooks()))
+
+
 def track_training(trainer: Trainer) -> None:
-    """Has the Trainer record its training, and honour the settings of a resume. Call it in a `setup` hook."""
+    """Also has the Trainer record its training, and honour the settings of a resume. Call it in a `setup` hook."""
     put_first(trainer, TrainingRecorder(), ResumeSettings(trainer))
+    make_exact(trainer)

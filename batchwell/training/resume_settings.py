@@ -9,11 +9,11 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from torch.optim.lr_scheduler import LambdaLR
 
 from batchwell.plain import without_numpy
+from batchwell.training.internals.counters import Counters
 from batchwell.training.record import record_of
 
 log = logging.getLogger(__name__)
 
-_SCORES_KEY = "batchwell_watched_scores"
 _NO_SETTINGS = {"params", "param_names", "initial_lr", "fused", "foreach", "capturable"}
 _SCHEDULE_STATE = {"last_epoch", "base_lrs", "lr_lambdas"}
 
@@ -29,19 +29,11 @@ class ResumeSettings(Callback):
         self._patience = {callback.state_key: callback.patience for callback in trainer.early_stopping_callbacks}
         self._saved_groups: list[dict[str, Any]] = []
         self._now: dict[str, Any] = {}
-        self._scores: dict[str, Any] = {}
         self._changes: list[tuple[int, str, Any, Any]] = []
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # A resume from just after a validation still has that epoch's end to come, where EarlyStopping wants its score.
-        watched = {callback.monitor for callback in trainer.early_stopping_callbacks} & trainer.callback_metrics.keys()
-        if watched:
-            checkpoint[_SCORES_KEY] = {name: trainer.callback_metrics[name] for name in watched}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint:
-            _keep_finished(trainer, checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"])
-        self._scores = checkpoint.get(_SCORES_KEY, {})
+            _keep_finished(trainer, Counters(checkpoint["loops"]["fit_loop"]).num_finished)
         # For a checkpoint without a record. Only a scheduler's groups remember the rate that they started with.
         groups = [group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]]
         if all("initial_lr" in group for group in groups) or not checkpoint.get("lr_schedulers"):
@@ -59,7 +51,6 @@ class ResumeSettings(Callback):
         self._now = now
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.callback_metrics.update(self._scores)
         for config in trainer.lr_scheduler_configs if trainer.ckpt_path else ():
             _follow_new_formula(config.scheduler)
         groups = [(optimizer, row) for optimizer in trainer.optimizers for row in range(len(optimizer.param_groups))]

@@ -1,18 +1,21 @@
 """The loader, which yields finished batches to a Trainer and to a plain loop alike."""
 
+import multiprocessing
+import os
+import signal
+import threading
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from batchwell.batch import Batch
 from batchwell.buffers import pinned_memory
-from batchwell.datamodules.loading import resume
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import CPU, Pipeline, pinned
 from batchwell.datamodules.loading.reading import read_batches
@@ -20,11 +23,14 @@ from batchwell.datamodules.loading.sampler import PlanSampler, Request
 from batchwell.errors import REFUSAL_TYPES, WorkerTraceback, is_refusal
 from batchwell.files import FileWatch
 from batchwell.plain import to_plain
+from batchwell.training.install import make_exact
+from batchwell.training.internals import queries
 
 NO_OVERFIT_BATCHES = (
     "overfit_batches replaces the sampler, which batchwell's loaders cannot do without. "
     "Set the datamodule's train_subset instead, to train on the same few examples in every epoch."
 )
+_SEEDS_PER_RANK = 1_000_003
 
 
 class Loader(DataLoader[Any]):
@@ -32,10 +38,15 @@ class Loader(DataLoader[Any]):
 
     Lightning builds a prediction loader anew from these arguments, so nothing may be set on it afterwards.
     `settings` are the datamodule's part of what a resume compares.
+
+    Attributes:
+        latest_batch_size: The number of examples in the batch that it last yielded.
     """
 
     dataset: BatchDataset
     sampler: PlanSampler
+    asks_trainer_for_position = True
+    latest_batch_size: int | None = None
 
     def __init__(
         self,
@@ -62,6 +73,13 @@ class Loader(DataLoader[Any]):
         """Names the epoch of the next pass, in a loop of your own."""
         self.sampler.set_epoch(epoch)
 
+    def __len__(self) -> int:
+        # Passed in place of its datamodule, a loader first meets the Trainer here.
+        if trainer := queries.calling_trainer():
+            self.sampler.shared.trainer = trainer
+            make_exact(trainer)
+        return len(self.sampler)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator, this runs at the first next(), by when Lightning has settled its counters.
         self.watch.warn_of_changes()
@@ -70,6 +88,7 @@ class Loader(DataLoader[Any]):
         pin = device.type == "cuda" if self.pin is None else self.pin and torch.cuda.is_available()
         batches = self._read_in_workers(requests, pin) if self.num_workers else self._read_here(requests, device, pin)
         for epoch, batch in batches:
+            self.latest_batch_size = len(batch["index"])
             yield self.pipeline.on_device(batch, epoch, device, pin=pin)
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,31 +96,23 @@ class Loader(DataLoader[Any]):
         trainer, data = self.sampler.shared.trainer, f"{len(self.dataset)} examples {self.dataset.fingerprint}".strip()
         if " at 0x" in data:
             raise TypeError(f"{type(self.dataset).__name__}.fingerprint holds a memory address. Give a digest as text.")
-        accumulation = resume.accumulation(trainer, trainer.current_epoch) if trainer else 1
+        accumulation = queries.accumulation(trainer, trainer.current_epoch) if trainer else 1
         state = {**self.sampler.settings, "accumulate_grad_batches": accumulation, "data": data, **self.settings}
         return dict(to_plain(state, "The loader's state"))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if trainer := self._fitting_trainer():
-            resume.repair_trainer(trainer, state_dict, self.state_dict(), len(self))
-        else:
+        if self.sampler.shared.running_trainer is None:
             warnings.warn(
-                "This resume is inexact: the loader cannot see the Trainer, so an unfinished epoch starts over. "
-                "For an exact one, call trainer.fit(model, datamodule) instead of passing loaders.",
-                stacklevel=2,
+                "Without a Trainer, an unfinished epoch starts over. Call set_epoch to name it.", stacklevel=2
             )
 
-    def _fitting_trainer(self) -> Trainer | None:
-        trainer = self.sampler.shared.running_trainer
-        return trainer if trainer and resume.is_fitting_with(trainer, self) else None
-
     def _requests(self) -> Iterator[Request]:
-        if (trainer := self._fitting_trainer()) is None:
+        trainer = self.sampler.shared.running_trainer
+        if trainer is None or not queries.trains_on(trainer, self):
             return iter(self.sampler)
-        if not resume.is_trainers_pass(trainer):
+        if not queries.is_trainers_pass(trainer):
             return self.sampler.requests(trainer.current_epoch)
-        resume.catch_up_callbacks(trainer)
-        return self.sampler.requests(*resume.position(trainer))
+        return self.sampler.requests(*queries.position(trainer))
 
     def _read_here(self, requests: Iterator[Request], device: torch.device, pin: bool) -> Iterator[tuple[int, Batch]]:
         # Any other step must see the true batch, and on this thread: one that forks the global generator would race
@@ -139,6 +150,7 @@ class Loader(DataLoader[Any]):
             self._idle_workers = [workers]
 
     def _new_workers(self) -> DataLoader[Any]:
+        seed = self.sampler.seed + self.sampler.shared.next_epoch + self.sampler.rank * _SEEDS_PER_RANK
         return DataLoader(
             _HostStage(self.dataset, self.pipeline),
             batch_size=None,
@@ -148,9 +160,9 @@ class Loader(DataLoader[Any]):
             persistent_workers=self.persistent_workers,
             prefetch_factor=self.prefetch_factor,
             multiprocessing_context=self.multiprocessing_context,
-            worker_init_fn=self.worker_init_fn,
+            worker_init_fn=partial(_start_worker, self.worker_init_fn),
             # Without a generator of its own, starting the workers would draw from the global one.
-            generator=torch.Generator().manual_seed(self.sampler.seed + self.sampler.shared.next_epoch),
+            generator=torch.Generator().manual_seed(seed),
         )
 
 
@@ -185,6 +197,21 @@ class _Relay:
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self.requests)
+
+
+def _start_worker(users_function: Callable[[int], None] | None, number: int) -> None:
+    # A scheduler sends SIGTERM to every process of a job. The worker must outlive that, until the run is saved.
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_on_parents_sigterm, daemon=True).start()
+    if users_function:
+        users_function(number)
+
+
+def _exit_on_parents_sigterm() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != multiprocessing.parent_process().pid:  # type: ignore[union-attr]
+        pass
+    os._exit(0)
 
 
 def _unchanged(item: Any) -> Any:

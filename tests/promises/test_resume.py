@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.loops.progress import _BatchProgress
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import VAE
 from tests.core.numbers import Numbers
-from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import FAMILIES, Net, assert_carries_on, make_job, train
 
 numbers = partial(make_job, "numbers")
@@ -155,17 +155,9 @@ def test_other_data_of_the_same_size_is_refused(tmp_path):
         train(partial(job, 1), resume=whole.checkpoints["e1b1"])
 
 
-def test_resuming_with_bare_loaders_warns_that_it_is_inexact(tmp_path):
-    checkpoint, datamodule = train(numbers, save_in=tmp_path).checkpoints["e1b3"], ready(Numbers())
-    loaders = datamodule.train_dataloader(), datamodule.val_dataloader()
-    with pytest.warns(UserWarning, match="inexact"):
-        quiet_trainer(max_epochs=2).fit(Net(), *loaders, ckpt_path=checkpoint)
-
-
-def test_counters_of_another_shape_are_refused(tmp_path):
+def test_counters_of_another_shape_are_refused(tmp_path, monkeypatch):
     path = train(numbers, save_in=tmp_path).checkpoints["e1b3"]
-    checkpoint = torch.load(path, weights_only=True)
-    checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]["prefetched"] = 1
-    torch.save(checkpoint, path)
+    usual = _BatchProgress.state_dict
+    monkeypatch.setattr(_BatchProgress, "state_dict", lambda self: usual(self) | {"current": {"prefetched": 1}})
     with pytest.raises(RuntimeError, match="not as batchwell expects"):
         train(numbers, resume=path)

@@ -1,0 +1,1 @@
+"""The one package that relies on Lightning's internals: for exact resume, signals and `self.log`."""
