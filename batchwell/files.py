@@ -1,5 +1,7 @@
-"""Writing files that are whole or absent, and noticing files that change."""
+"""Writing files that are whole or absent, keeping folders private, and noticing files that change."""
 
+import errno
+import os
 import shutil
 import uuid
 import warnings
@@ -23,8 +25,35 @@ def write_whole(path: str | Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def user_id() -> int:
+    """The owner of the files that this process makes. On Windows it is 0, as for every file."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
+def is_own(path: Path) -> bool:
+    """Whether a path exists and is this user's, as is any link that it goes by."""
+    try:
+        return path.lstat().st_uid == path.stat().st_uid == user_id()
+    except OSError:
+        return False
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes a folder that only this user can enter, or closes it if it exists."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    if not is_own(path):
+        raise PermissionError(errno.EACCES, "It belongs to another user", str(path))
+    if (mode := path.stat().st_mode) & 0o077:
+        path.chmod(mode & 0o700)
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
+    """A file's size, modification time and change time. `cp -p` and `rsync` can keep all but the last."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class FileWatch:
-    """Remembers the size and modification time of some files."""
+    """Remembers the stamps of some files."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
         self.stamps = {path: _stamp(path) for path in (Path(path).absolute() for path in paths)}
@@ -40,12 +69,11 @@ class FileWatch:
             )
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> tuple[int, int, int] | None:
     try:
-        status = path.stat()
+        return stamp_of(path.stat())
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
 
 
 def keep_copy(path: Path) -> Path:

@@ -19,7 +19,7 @@ from batchwell.datamodules.speech.cache import StoredSplit
 from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.front_end import Features, FrontEnd
-from batchwell.datamodules.speech.listing import Listing, listing_entry, write_listing
+from batchwell.datamodules.speech.listing import Listing, listing_entry, listing_files, write_listing
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
 from batchwell.datamodules.speech.speed import ChooseSpeed, checked_speeds
 from batchwell.datamodules.storage.cache import CacheEntry, digest
@@ -115,7 +115,7 @@ class AudioDataModule(BaseSpeechDataModule):
     def source(self, split: Split) -> AudioSource | None:
         if not (corpora := self.corpora(split)):
             return None
-        listing = Listing(self._listing_entry(split, corpora).open())
+        listing = Listing(self._listing_entry(split, corpora).open(), listing_files(corpora))
         return self.source_class(
             listing, self.front_end, self.units, self.text_normalization, self.min_seconds, self.max_seconds
         )

@@ -40,6 +40,9 @@ class AudioSource(Source):
     def transcript_version(self) -> Any:
         return [self.listing.folder.name, self.units, self.text_normalization]
 
+    def origins(self) -> list[str]:
+        return self.listing.origins()
+
     def signals(self, rows: range, speed: float) -> Iterator[Signal]:
         for recording in map(self.listing.__getitem__, rows):
             try:

@@ -28,9 +28,9 @@ class SplitCache:
         self.source, self.speeds = source, speeds
         self._signal_cache = partial(SignalCache, cache_dir, source, source.signal_version())
         self._signals = self._signal_cache(normalization)
-        options = [self._signals.entry.folder.name, source.transcript_version()]
+        options = [self._signals.entry.name, source.transcript_version()]
         self._transcripts = CacheEntry(
-            cache_dir, "speech/transcripts", version=transcript_cache.VERSION, options=options
+            cache_dir, "speech/transcripts", version=transcript_cache.VERSION, options=options, origins=source.origins
         )
 
     def build(self, split: str) -> None:

@@ -75,13 +75,18 @@ class SpeechDataModule(AudioDataModule):
             pad=pad,
             **loader,
         )
-        given = {"train": train, "val": val, "test": test, "predict": predict}
-        self.parts = {split: parts for split, value in given.items() if (parts := parts_of(split, value))}
+        self._given = {"train": train, "val": val, "test": test, "predict": predict}
         if not self.parts:
             raise ValueError("SpeechDataModule needs a manifest or another corpus: set train, val, test or predict.")
-        if "test" in self.parts:
-            self.parts.setdefault("predict", self.parts["test"])
         self.audio_dir = None if audio_dir is None else Path(audio_dir).expanduser()
+
+    @property
+    def parts(self) -> dict[str, list[Part]]:
+        """Each split's paths and lists of dicts as they are now, since a list may be edited in place."""
+        parts = {split: found for split, value in self._given.items() if (found := parts_of(split, value))}
+        if "test" in parts:
+            parts.setdefault("predict", parts["test"])
+        return parts
 
     @property
     def manifests(self) -> dict[str, Path]:

@@ -110,6 +110,9 @@ class _FuelSource(Source):
     def transcript_version(self) -> Any:
         return None
 
+    def origins(self) -> list[str]:
+        return [str(self.file)]
+
     def signals(self, rows: range, speed: float) -> Iterator[Signal]:
         for features, _, _ in read_utterances(self.file, self.name, rows):
             if self.statistics and len(self.statistics["mean"]) != features.shape[1]:

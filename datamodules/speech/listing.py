@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.recording import EXAMPLE, Recording
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.files import stamp_of
 from batchwell.offsets import array_offsets
 
 VERSION = 1
@@ -22,7 +24,19 @@ VERSION = 1
 def listing_entry(cache_dir: Path, corpora: Sequence[Corpus], *, needs_text: bool) -> CacheEntry:
     """The entry that `write_listing` fills."""
     files, options = [file for corpus in corpora for file in corpus.files], [corpus.options for corpus in corpora]
-    return CacheEntry(cache_dir, "speech/listings", version=VERSION, sources=files, options=[options, needs_text])
+    return CacheEntry(
+        cache_dir,
+        "speech/listings",
+        version=VERSION,
+        sources=files,
+        options=[options, needs_text],
+        origins=partial(listing_files, corpora),
+    )
+
+
+def listing_files(corpora: Sequence[Corpus]) -> list[Path]:
+    """The files that list the recordings, or none if some are listed in memory."""
+    return [file for corpus in corpora for file in corpus.files] if all(corpus.files for corpus in corpora) else []
 
 
 def write_listing(corpora: Sequence[Corpus], folder: Path) -> None:
@@ -38,8 +52,8 @@ def write_listing(corpora: Sequence[Corpus], folder: Path) -> None:
 class Listing:
     """Opens what `write_listing` wrote. A recording is parsed only when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, listed_in: Sequence[Path]) -> None:
+        self.folder, self._listed_in = folder, [str(file) for file in listed_in]
         self._lines, self._offsets = MappedArray(folder / "lines.npy"), MappedArray(folder / "offsets.npy")
 
     def __len__(self) -> int:
@@ -53,19 +67,26 @@ class Listing:
     def __iter__(self) -> Iterator[Recording]:
         return map(self.__getitem__, range(len(self)))
 
+    def origins(self) -> list[str]:
+        """The files of the listing and of its audio, or none if it came from memory."""
+        return [*self._listed_in, *self._audio_files()] if self._listed_in else []
+
     def audio_version(self, rows: range | None = None) -> str:
         """A digest of the clips and speakers of some rows, or of all, and of their files' sizes and times."""
         if rows is None:
-            clips, files = (self.folder / "clips").read_text(), json.loads((self.folder / "files.json").read_bytes())
+            clips, files = (self.folder / "clips").read_text(), self._audio_files()
         else:
             recordings = [self[row] for row in rows]
             clips, files = _clips_digest(recordings), [recording.clip.path for recording in recordings]
         try:
-            stamps = np.fromiter(((each.st_size, each.st_mtime_ns) for each in map(os.stat, files)), (np.int64, 2))
+            stamps = np.fromiter(map(stamp_of, map(os.stat, files)), (np.int64, 3))
         except FileNotFoundError as error:
             place = next(recording.place for recording in self if recording.clip.path == error.filename)
             raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
         return digest(clips.encode(), stamps)
+
+    def _audio_files(self) -> list[str]:
+        return list(json.loads((self.folder / "files.json").read_bytes()))
 
 
 def _clips_digest(recordings: Sequence[Recording]) -> str:

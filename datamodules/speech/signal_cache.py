@@ -19,9 +19,9 @@ from tqdm.auto import tqdm
 
 from batchwell.datamodules.speech.source import Source
 from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.storage.cache import CacheEntry, digest, is_out_of_space
 from batchwell.datamodules.storage.parallel import run_in_parallel
-from batchwell.files import write_whole
+from batchwell.files import user_id, write_whole
 from batchwell.offsets import array_offsets
 from batchwell.plain import without_numpy
 
@@ -73,7 +73,8 @@ class SignalCache:
         self, cache_dir: Path, source: Source, version: Any, normalization: Normalization, speed: float = 1.0
     ) -> None:
         self.source, self.normalization, self.speed = source, normalization, speed
-        self.entry = CacheEntry(cache_dir, "speech/signals", version=VERSION, options=[version, normalization, speed])
+        options = [version, normalization, speed]
+        self.entry = CacheEntry(cache_dir, "speech/signals", version=VERSION, options=options, origins=source.origins)
 
     def build(self, title: str) -> None:
         """Fills the entry, unless that is done. `title` heads the progress bar."""
@@ -89,15 +90,20 @@ class SignalCache:
         workspace = folder.with_name(f"{self._name_of(range(1))}.parts")
         with FileLock(workspace.with_suffix(".parts-lock")):
             parts = [workspace / f"{self._name_of(span)}.npz" for span in spans]
-            joined = workspace / f"{self.entry.folder.name}.npy"
+            joined = workspace / f"{self.entry.name}.npy"
             _keep_only(workspace, [*parts, joined])
-            self._compute(title, spans, parts, joined)
-            self._join(parts, joined, folder)
+            try:
+                self._compute(title, spans, parts, joined)
+                self._join(parts, joined, folder)
+            except OSError as error:
+                if is_out_of_space(error):  # the entry moves to a spare folder, and the run may need this disk
+                    shutil.rmtree(workspace)
+                raise
             joined.rename(folder / "features.npy")
             shutil.rmtree(workspace)
 
     def _name_of(self, rows: range) -> str:
-        recipe = [VERSION, rows.start, self.source.signal_version(rows), self.normalization, self.speed]
+        recipe = [VERSION, user_id(), rows.start, self.source.signal_version(rows), self.normalization, self.speed]
         return digest(json.dumps(without_numpy(recipe), sort_keys=True).encode())
 
     def _compute(self, title: str, spans: list[range], parts: list[Path], joined: Path) -> None:
@@ -215,7 +221,7 @@ def _frames_of(part: Path) -> Path:
 
 
 def _keep_only(workspace: Path, wanted: Sequence[Path]) -> None:
-    workspace.mkdir(exist_ok=True)
+    workspace.mkdir(0o700, exist_ok=True)
     stems = {path.stem for path in wanted}
     for path in workspace.iterdir():
         if path.stem not in stems:

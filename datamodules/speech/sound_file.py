@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.files import stamp_of
+
 if TYPE_CHECKING:
     from soundfile import SoundFile
 
@@ -48,7 +50,7 @@ def open_sound(path: str) -> Iterator[OpenSound]:
             length, gain = sound.frames, 1.0
             if not is_length_known or sound.subtype in ("FLOAT", "DOUBLE"):
                 status = os.stat(path)  # noqa: PTH116 (this runs for every utterance)
-                length, peak = _measure(path, status.st_size, status.st_mtime_ns)
+                length, peak = _measure(path, *stamp_of(status))
                 if peak > 2 * _INT16_SCALE:
                     raise ValueError(f"{path} holds samples of up to {peak:.3g}. Scale them to [-1, 1].")
                 if peak > _LOUDEST_FLOAT:

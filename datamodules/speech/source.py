@@ -51,6 +51,10 @@ class Source(ABC):
     def transcript_version(self) -> Any:
         """The version of the transcripts."""
 
+    def origins(self) -> list[str]:
+        """The local files that all of it comes from, whose readers may read its cache. With none, that is private."""
+        return []
+
     @abstractmethod
     def signals(self, rows: range, speed: float) -> Iterator[Signal]:
         """Makes the signal of each row, played at some speed. Several processes may call this at once."""

@@ -1,10 +1,15 @@
 """The cache of derived files. An entry is whole or absent, and is named after all that went into it."""
 
+import errno
 import hashlib
 import json
+import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +17,12 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from batchwell.datamodules.storage import access
+from batchwell.datamodules.storage.folders import spare_folders
+from batchwell.files import is_own, make_private_folder, stamp_of
 from batchwell.plain import without_numpy
+
+log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
 
@@ -20,8 +30,11 @@ _MANIFEST = "manifest.json"
 class CacheEntry:
     """A folder of files derived from some sources.
 
-    Its name holds a digest of the format version, the options and each source's path, size and
-    modification time. So a change to any of them leads to a new entry, and one in use never changes.
+    Its name holds a digest of the format version, the options and each source's path, size and times of
+    modification and change. So a change to any of them leads to a new entry, and one in use never changes.
+
+    Other users can read it only if they can read every source; with no sources it is private. If `cache_dir` cannot
+    take it, it goes to a private spare folder, where every rank finds it.
 
     Args:
         cache_dir: The root of the cache.
@@ -29,65 +42,130 @@ class CacheEntry:
         version: The format version of its files.
         sources: The local files that it is derived from.
         options: Anything else that decides its contents, as JSON values.
+        origins: Lists the files whose readers may read the entry, if those are not `sources`. It must list none if
+            any of the data comes from elsewhere, such as memory or a server.
     """
 
     def __init__(
-        self, cache_dir: str | Path, kind: str, *, version: int, sources: Iterable[str | Path] = (), options: Any = None
+        self,
+        cache_dir: str | Path,
+        kind: str,
+        *,
+        version: int,
+        sources: Iterable[str | Path] = (),
+        options: Any = None,
+        origins: Callable[[], Iterable[str | Path]] | None = None,
     ) -> None:
-        self._recipe = {
-            "version": version,
-            "options": without_numpy(options),
-            "sources": [file_stamp(Path(path)) for path in sources],
-        }
-        self.folder = Path(cache_dir, kind) / digest(json.dumps(self._recipe, sort_keys=True).encode())
+        self._stamps = [file_stamp(Path(path)) for path in sources]
+        self._recipe = {"version": version, "options": without_numpy(options), "sources": self._stamps}
+        self.name = digest(json.dumps(self._recipe, sort_keys=True).encode())
+        self._cache_dir, self._place, self._origins = Path(cache_dir), Path(kind, self.name), origins
+        self._outdated: set[Path] = set()
+
+    @property
+    def folder(self) -> Path:
+        """Where the entry is. Until it is built, this is only where it will be tried first."""
+        return self._find() or self._cache_dir / self._place
 
     def is_built(self) -> bool:
         """Whether every file is there at its full size, which a cleaner of scratch disks may have undone."""
-        try:
-            sizes = json.loads((self.folder / _MANIFEST).read_bytes())["sizes"]
-            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
-        except (OSError, ValueError):
-            return False
+        return self._find() is not None
 
     def build(self, write: Callable[[Path], object]) -> None:
         """Has `write` fill an empty folder, unless the entry exists. Other processes wait for the first."""
-        if self.is_built():
+        if folder := self._find():
+            access.follow_origins(folder, files_too=False)  # a change to a file's own mode renames the entry
             return
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder.with_suffix(".lock")):
-            if self.is_built():
+        refusals: list[OSError] = []
+        for root in (self._cache_dir, *spare_folders(self._cache_dir)):
+            if root / self._place in self._outdated:
+                continue
+            if (refusal := self._build_in(root, write)) is None:
+                if refusals:
+                    _report_spare(self._cache_dir, refusals[0].strerror or str(refusals[0]), root)
                 return
-            partial = self.folder.with_suffix(".partial")
-            for leftover in (partial, self.folder):
-                shutil.rmtree(leftover, ignore_errors=True)
-            try:
-                partial.mkdir()
-                write(partial)
-                sizes = {
-                    path.relative_to(partial).as_posix(): path.stat().st_size
-                    for path in partial.rglob("*")
-                    if path.is_file()
-                }
-                (partial / _MANIFEST).write_text(json.dumps({**self._recipe, "sizes": sizes}), encoding="utf-8")
-                partial.rename(self.folder)
-            except OSError as error:
-                error.add_note(f"This happened while filling the cache in {self.folder.parent}; cache_dir moves it.")
-                raise
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+            refusals.append(refusal)
+        refusals[0].add_note(f"Neither the cache in {self._cache_dir} nor a spare can be written; cache_dir moves it.")
+        raise refusals[0]
 
     def discard(self) -> None:
         """Has the next `build` start afresh, for an entry that something besides its sources has outdated."""
-        (self.folder / _MANIFEST).unlink(missing_ok=True)
+        while folder := self._find():
+            try:
+                (folder / _MANIFEST).unlink(missing_ok=True)
+            except OSError:
+                self._outdated.add(folder)
 
     def open(self) -> Path:
         """Returns the folder of the built entry."""
-        if not self.is_built():
+        if (folder := self._find()) is None:
             raise FileNotFoundError(
                 f"The cache has no entry {self.folder}. Call prepare_data() before setup(), on every node, "
                 "and again whenever the data changes."
             )
-        return self.folder
+        return folder
+
+    def _find(self) -> Path | None:
+        # Spares come first, since one may replace an outdated entry that could not be removed.
+        roots = [*filter(is_own, reversed(spare_folders(self._cache_dir))), self._cache_dir]
+        folders = (root / self._place for root in roots)
+        return next((folder for folder in folders if folder not in self._outdated and _is_whole(folder)), None)
+
+    def _build_in(self, root: Path, write: Callable[[Path], object]) -> OSError | None:
+        """Returns the error by which `root` refuses the entry, if it does. Faults of the sources are raised."""
+        folder = root / self._place
+        partial = folder.with_suffix(".partial")
+        with ExitStack() as stack:
+            try:
+                if root != self._cache_dir:
+                    make_private_folder(root)
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(folder.with_suffix(".lock")))
+                if self.is_built():
+                    return None
+                for leftover in filter(Path.exists, (partial, folder)):
+                    shutil.rmtree(leftover)
+                partial.mkdir(0o700)
+            except OSError as error:
+                return error
+            stack.callback(shutil.rmtree, partial, ignore_errors=True)
+            try:
+                write(partial)
+                self._seal(partial)
+                partial.rename(folder)
+            except OSError as error:
+                if is_out_of_space(error):
+                    return error
+                error.add_note(f"This happened while filling the cache in {folder.parent}; cache_dir moves it.")
+                raise
+        return None
+
+    def _seal(self, folder: Path) -> None:
+        files = (path for path in folder.rglob("*") if path.is_file())
+        sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+        (folder / _MANIFEST).write_text(json.dumps({**self._recipe, "sizes": sizes}), encoding="utf-8")
+        origins = self._origins() if self._origins else [path for path, *_ in self._stamps]
+        # A new file's mode shows the umask, which a process can otherwise read only by changing it.
+        access.open_like_origins(folder, origins, usual_mode=(folder / _MANIFEST).stat().st_mode)
+
+
+def is_out_of_space(error: OSError) -> bool:
+    """Whether a write failed on a full disk or quota. NumPy says so only in its message."""
+    is_numpys = re.match(r"\d+ requested and \d+ written|Not enough free space", str(error))
+    return error.errno in (errno.ENOSPC, errno.EDQUOT) or bool(is_numpys)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / _MANIFEST).read_bytes())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+@cache  # once, not for each entry
+def _report_spare(cache_dir: Path, reason: str, spare: Path) -> None:
+    log.warning("Cannot write to the cache in %s (%s), so derived files go to %s.", cache_dir, reason, spare)
 
 
 def digest(*parts: bytes | NDArray[Any]) -> str:
@@ -105,12 +183,12 @@ def digest_stream(parts: Iterable[bytes | NDArray[Any]]) -> str:
     return hasher.hexdigest()[:20]
 
 
-def file_stamp(path: Path) -> tuple[str, int, int]:
-    """A file's real path, size and modification time."""
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """A file's real path, size, modification time and change time."""
     try:
         status = path.stat()
     except FileNotFoundError:
         raise FileNotFoundError(
             f"There is no file {path.absolute()}. Check the option that names it or its folder."
         ) from None
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+    return os.path.realpath(path), *stamp_of(status)
