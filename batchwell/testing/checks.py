@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import pickle
-import random
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,11 +17,11 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.loader import Loader
 from batchwell.datamodules.loading.pipeline import Pipeline
+from batchwell.datamodules.loading.seeding import reseed, seeded
 from batchwell.datamodules.options import SPLITS_OF_STAGE, Split
 from batchwell.testing.comparing import examples_of, require, require_equal, require_same_corner, require_same_example
 
@@ -44,7 +43,7 @@ def check_datamodule(make: Make) -> None:
     Raises:
         AssertionError: It names the broken promise, and says where it broke.
     """
-    with isolate_rng(include_cuda=False), _quietly():
+    with seeded(0), _quietly():
         for promise, check in _CHECKS.items():
             try:
                 check(make)
@@ -94,9 +93,7 @@ def _check_stages(make: Make) -> None:
 def _check_repeats(make: Make) -> None:
     runs = []
     for global_seed in range(2):
-        torch.manual_seed(global_seed)
-        np.random.seed(global_seed)  # noqa: NPY002 (the global generator is what is being checked)
-        random.seed(global_seed)
+        reseed(global_seed)
         datamodule = _open(make)
         runs.append(_first_batches(datamodule))
     require_equal(runs[1], runs[0], "a second datamodule")

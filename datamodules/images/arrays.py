@@ -16,6 +16,7 @@ from batchwell.datamodules.images.own_files import Source, read_own_images
 from batchwell.datamodules.images.published import PublishedFiles
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.storage.cache import digest
 from batchwell.pictures import image_grid
 from batchwell.transforms.images import Binarization, Binarize
 
@@ -96,6 +97,8 @@ class BinarizedArrayDataModule(BaseDataModule):
         dataset = ImageDataset(columns, origin=f"{self.name} {part}" if sources[0] is None else "")
         if files := [Path(source).expanduser() for source in sources if isinstance(source, str | Path)]:
             dataset.watched_files = files
+        if arrays := [np.asarray(source) for source in sources if not isinstance(source, str | Path | None)]:
+            dataset.memory_version = digest(*arrays)
         if part != "train":
             return dataset
         if self.val_size >= len(dataset):

@@ -33,6 +33,8 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
             That helps if much of the cost of `read` is the same for any number. What `read` gives for an example must
             then not depend on the others, as padding to the longest would.
         watched_files: The files that it was made from. If one changes, a loader warns and `setup` opens it anew.
+        memory_version: Stands for any contents that lie in memory, and so can be edited in place. If it differs, as a
+            new `object()` always does, `setup` opens the dataset anew.
     """
 
     lengths: Indices | None = None
@@ -40,6 +42,7 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
     read_ahead = 0
     read_together = 0
     watched_files: Sequence[Path] = ()
+    memory_version: object = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,6 +59,15 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
     @cached_property
     def example_keys(self) -> NDArray[np.uint64] | None:
         """A number for each example, equal for the same example or file in any split. None means unknown."""
+        return None
+
+    def sample_keys(self, indices: Indices) -> NDArray[np.uint64] | None:
+        """The `example_keys` of these examples or, if reading them all would take too long, of a fixed sample."""
+        return None if (keys := self.example_keys) is None else np.asarray(keys)[indices]
+
+    @property
+    def position_keys(self) -> NDArray[np.uint64] | None:
+        """Further keys, by which a run of version 0.2 may have recorded the examples."""
         return None
 
     def batch(self, indices: Indices) -> Batch:

@@ -82,7 +82,7 @@ class StoredSlots(SlotDataset):
 
     @cached_property
     def example_keys(self) -> Keys:
-        return self.content_keys()
+        return self.content_keys(np.arange(len(self)))
 
     def read_own(self, indices: Indices) -> Batch:
         return {name: self._read_slot(name, indices) for name in self.slots}

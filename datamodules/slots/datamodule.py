@@ -20,7 +20,7 @@ from batchwell.datamodules.slots.files import place_in
 from batchwell.datamodules.slots.picture import draw_slots
 from batchwell.datamodules.slots.sources import CollatedDataset, Examples, cache_file
 from batchwell.datamodules.slots.symbols import given_vocabulary, text_rules, vocabulary_from
-from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.cache import CacheEntry, digest
 from batchwell.transforms.pad import Pad
 from batchwell.transforms.slot import INTEGER_FIELDS, Slots, parse_slots
 
@@ -150,6 +150,12 @@ class SlotDataModule(BaseDataModule):
             "protocol": protocol,
         }
 
+    def resume_settings(self) -> dict[str, Any]:
+        # A file's fingerprint covers all its values, while this one covers only a few examples.
+        is_probed = isinstance(self.train_dataset, CollatedDataset) and self.train_dataset.fingerprint
+        keys = self.example_keys("train") if is_probed else None
+        return {} if keys is None else {"the examples' digest": digest(keys)}
+
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_slots(batch, self.slots, figure)
 
@@ -203,8 +209,6 @@ def _checked_source(split: Split, source: Any) -> Path | Examples:
     if isinstance(source, str | Path):
         return Path(source).expanduser()
     is_map_style = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-    if hasattr(source, "iloc") and not hasattr(source, "columns"):  # a pandas Series, which is indexed by its labels
-        return list(source)
     if not is_map_style or isinstance(source, IterableDataset) or (isinstance(source, dict) and 0 not in source):
         raise TypeError(
             f"{split} must be a file, a table, a list, or a dataset with __len__ and __getitem__ by position, "

@@ -1,7 +1,8 @@
 """What the splits of `SlotDataModule` share, wherever their examples lie."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from batchwell.batch import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
 from batchwell.datamodules.slots.files import BYTES_PER_PIECE, EXAMPLES_PER_PIECE
-from batchwell.datamodules.slots.symbols import Symbols, renumbering
+from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols, renumbering
 from batchwell.offsets import array_offsets
 from batchwell.transforms.slot import Slot
+
+Parts = tuple[list[NDArray[Any]], list[NDArray[Any]]]
 
 
 class SlotDataset(BatchDataset):
@@ -35,6 +38,8 @@ class SlotDataset(BatchDataset):
         self.unusable_reason: str | None = None
         self.oddity: str | None = None
         self._tables: dict[str, Indices] = {}
+        self._vocabularies: Mapping[str, Sequence[str]] = {}
+        self._labels: Collection[str] = ()
 
     @abstractmethod
     def read_own(self, indices: Indices) -> Batch:
@@ -51,40 +56,57 @@ class SlotDataset(BatchDataset):
     def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], labels: Collection[str]) -> None:
         """Returns each slot in these numbers. Only in `labels` may a class be unknown, as -1."""
         self.unusable_reason = self.oddity = None
+        self._vocabularies, self._labels = vocabularies, labels
         for name, own in self.symbols.items():
             self._tables[name] = table = renumbering(self.slots[name], own, vocabularies[name])
-            unseen = [n for n in np.flatnonzero(table < 0) if name not in labels or own.names[n]]
-            if unseen:
-                known = ", ".join(map(repr, vocabularies[name][:10])) + " ..." * (len(vocabularies[name]) > 10)
-                source = "its vocabulary lacks" if self.slots[name].vocabulary else "training never saw"
-                message = (
-                    f"{self.place} {own.first_places[unseen[0]]}, slot {name!r}: {source} the class "
-                    f"{own.names[unseen[0]]!r:.80}. The classes are {known}."
-                )
+            if message := self._unseen_class(name, own, table):
                 if name in labels:
                     self.oddity = f"{message} It is passed over; check that the row's cells are in their columns."
                 else:
                     self.unusable_reason = message
 
-    def pieces(self, example: Batch) -> list[Indices]:
-        """All indices, in pieces that stay small if the examples are like this one."""
-        size = sum(part.nbytes for field in example.values() for part in take_apart(field)[0])
-        step = min(max(BYTES_PER_PIECE // max(size, 1), 1), EXAMPLES_PER_PIECE)
-        return np.split(np.arange(len(self)), range(step, len(self), step))
+    def in_vocabularies(self, batch: Batch, places: Sequence[int]) -> Batch:
+        """A batch whose symbols are still strings, in the vocabularies' numbers."""
+        tables = {}
+        for name in self.symbols:
+            counter = SymbolCounter(self.slots[name])
+            batch[name] = counter.encode(batch[name], places)
+            tables[name] = renumbering(self.slots[name], own := counter.symbols(), self._vocabularies[name])
+            if name not in self._labels and (message := self._unseen_class(name, own, tables[name])):
+                raise ValueError(message)
+        return _looked_up(batch, tables)
 
-    def content_keys(self) -> Keys:
-        """A key for the contents of all slots of each example."""
+    def _unseen_class(self, name: str, own: Symbols, table: Indices) -> str | None:
+        if not (unseen := [n for n in np.flatnonzero(table < 0) if name not in self._labels or own.names[n]]):
+            return None
+        classes = self._vocabularies[name]
+        known = ", ".join(map(repr, classes[:10])) + " ..." * (len(classes) > 10)
+        source = "its vocabulary lacks" if self.slots[name].vocabulary else "training never saw"
+        return (
+            f"{self.place} {own.first_places[unseen[0]]}, slot {name!r}: {source} the class "
+            f"{own.names[unseen[0]]!r:.80}. The classes are {known}."
+        )
+
+    def pieces(self, indices: Indices, example: Batch) -> list[Indices]:
+        """The indices, in pieces that stay small if the examples are like this one."""
+        step = min(max(BYTES_PER_PIECE // max(_num_bytes(map(take_apart, example.values())), 1), 1), EXAMPLES_PER_PIECE)
+        return np.split(indices, range(step, len(indices), step))
+
+    def content_keys(self, indices: Indices, max_bytes: float = math.inf) -> Keys:
+        """A key for the contents of all slots of each example, or of the first ones that fill `max_bytes`."""
         by_name = {name: _text_keys(own.names).view(np.int64) for name, own in self.symbols.items()}
-        keys = []
-        for indices in self.pieces(self.read_own(np.zeros(1, np.int64))):
-            fields = map(take_apart, _looked_up(self.read_own(indices), by_name).values())
+        keys, num_bytes = [], 0
+        for piece in self.pieces(indices, self.read_own(indices[:1])):
+            fields = [*map(take_apart, _looked_up(self.read_own(piece), by_name).values())]
             keys.append(
                 content_keys(np.stack([content_keys(part, levels) for parts, levels in fields for part in parts], 1))
             )
+            if (num_bytes := num_bytes + _num_bytes(fields)) >= max_bytes:
+                break
         return np.concatenate(keys)
 
 
-def take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+def take_apart(field: Any) -> Parts:
     """A field's arrays of values, and its levels of offsets."""
     if isinstance(field, list):
         texts = [text.encode(errors="surrogatepass") for text in field]
@@ -94,6 +116,10 @@ def take_apart(field: Any) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
     else:
         values, levels = ([field.values], list(field.offsets)) if isinstance(field, Ragged) else ([field], [])
     return [part.numpy() for part in values if part is not None], [level.numpy() for level in levels]
+
+
+def _num_bytes(fields: Iterable[Parts]) -> int:
+    return sum(part.nbytes for values, _ in fields for part in values)
 
 
 def _text_keys(texts: list[str]) -> Keys:

@@ -1,5 +1,6 @@
 """Checking and collating the examples of a split: a file's once, and those of a user's dataset batch by batch."""
 
+import copy
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from batchwell.batch import Batch, Ragged, select_examples
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.keys import Keys, row_keys
+from batchwell.datamodules.loading.seeding import reseed, seeded
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.slots.cache import write_columns
 from batchwell.datamodules.slots.dataset import SlotDataset
@@ -27,6 +29,7 @@ from batchwell.transforms.collate import collate_samples
 from batchwell.transforms.slot import Slot
 
 _NUM_PROBES = 8
+_MAX_SAMPLE_EXAMPLES, _MAX_SAMPLE_BYTES = 100_000, 1 << 30  # reading a whole dataset may take hours
 _TEXT = Slot("text")
 
 
@@ -126,7 +129,9 @@ class CollatedDataset(SlotDataset):
     ) -> None:
         if not len(examples):
             raise ValueError(f"The {split} dataset is empty. Leave the option out if there is no such split.")
-        self.examples = _frame_rows(examples, slots) if _is_data_frame(examples) else examples
+        self.examples = _by_position(examples, slots)
+        self.memory_version = object()
+        self._samples: dict[str, Keys | None] = {}
         # A Hugging Face dataset stores a class as its number.
         features = getattr(examples, "features", None)
         self._class_names = {
@@ -159,14 +164,38 @@ class CollatedDataset(SlotDataset):
 
     @cached_property
     def example_keys(self) -> Keys | None:
+        return self._repeatable_keys(np.arange(len(self)), math.inf)
+
+    def sample_keys(self, indices: Indices) -> Keys | None:
         if isinstance(self.examples, list):
-            return self.content_keys()
-        # Reading a whole dataset may take hours, so only the very same one is recognised.
+            return super().sample_keys(indices)
+        if (name := digest(indices)) not in self._samples:
+            chosen = np.random.default_rng(0).permutation(indices)[:_MAX_SAMPLE_EXAMPLES]
+            self._samples[name] = self._repeatable_keys(chosen, _MAX_SAMPLE_BYTES)
+        return self._samples[name]
+
+    @property
+    def position_keys(self) -> Keys | None:
         return row_keys(self._fingerprint, np.arange(len(self))) if self._fingerprint else None
+
+    def read(self, indices: Indices) -> Batch:
+        if self._fingerprint or not self._vocabularies:
+            return super().read(indices)
+        # The symbols that were numbered at setup would not belong to the values of this reading.
+        return self.in_vocabularies(self._collate(indices), indices.tolist())
 
     def read_own(self, indices: Indices) -> Batch:
         rows = torch.from_numpy(indices)
         return self._collate(indices) | {name: select_examples(field, rows) for name, field in self._encoded.items()}
+
+    def _repeatable_keys(self, indices: Indices, max_bytes: float) -> Keys | None:
+        with seeded(0):
+            if self._fingerprint:
+                return self.content_keys(indices, max_bytes)
+            steady = copy.copy(self)
+            steady.examples = _SameNoise(self.examples)
+            # If they still differ, the dataset has a generator of its own.
+            return steady.content_keys(indices, max_bytes) if steady._probe() == steady._probe() else None
 
     def _fetch(self, numbers: list[int]) -> Sequence[Any]:
         fetch_many = getattr(self.examples, "__getitems__", None)
@@ -180,7 +209,7 @@ class CollatedDataset(SlotDataset):
 
     def _read_through(self, length_slot: str | None) -> None:
         parts, lengths = [], []
-        for indices in self.pieces(self._collate(np.zeros(1, np.int64))):
+        for indices in self.pieces(np.arange(len(self)), self._collate(np.zeros(1, np.int64))):
             batch = self._collate(indices)
             parts.append(self._collator.encode(batch, indices.tolist()))
             if length_slot in batch:
@@ -193,6 +222,20 @@ class CollatedDataset(SlotDataset):
         return digest(*(leaf.numpy().tobytes() if torch.is_tensor(leaf) else ascii(leaf).encode() for leaf in leaves))
 
 
+class _SameNoise:
+    """Gives every example the same random steps, so that equal examples stay equal. For use within `seeded`."""
+
+    def __init__(self, examples: Examples) -> None:
+        self.examples = examples
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Any:
+        reseed(0)
+        return self.examples[index]
+
+
 def _joined(fields: list[Any]) -> Any:
     if not isinstance(fields[0], Ragged):
         return torch.cat(fields)
@@ -201,8 +244,11 @@ def _joined(fields: list[Any]) -> Any:
     )
 
 
-def _is_data_frame(examples: object) -> bool:
-    return hasattr(examples, "iloc") and hasattr(examples, "columns")
+def _by_position(examples: Any, slots: Mapping[str, Slot]) -> Examples:
+    """A pandas table or Series is indexed by its labels."""
+    if hasattr(examples, "iloc"):
+        return _frame_rows(examples, slots) if hasattr(examples, "columns") else list(examples)
+    return cast(Examples, examples)
 
 
 def _frame_rows(frame: Any, slots: Mapping[str, Slot]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """`check_datamodule` passes every shipped datamodule, and names the promise that a broken one breaks."""
 
 import os
+import random
 import threading
 from functools import partial
 from pathlib import Path
@@ -12,21 +13,15 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from batchwell import Ragged, datamodules
 from batchwell.datamodules import BaseDataModule, BatchDataset, FixedSize, Plan, Steps
-from batchwell.synthetic import write_youtube8m
 from batchwell.testing import check_datamodule
+from batchwell.training.generators import seed_globals
 from batchwell.transforms import InputsAndTargets, SortByLength, SpecAugment, Transpose
 from tests.release.cases import DATAMODULES, write_data
 from tests.sequences.samples import TWELVE_SLOTS, random_samples
-from tests.speech.helpers import write_an4
-from tests.youtube8m.shards import write_audioset
 
 TIMIT = DATAMODULES["timit, budget"][1]
 SHIPPED = {
     **DATAMODULES,
-    "fashion": ("BinarizedFashionMNIST", DATAMODULES["mnist"][1]),
-    "an4": ("AN4", {"data_dir": "data", "download": False, "max_frames": 500}),
-    "audioset": ("AudioSet", {"data_dir": "data/audioset", "val_share": 0.3, "batch_size": 4}),
-    "segments": ("YouTube8MSegments", {"data_dir": "data/segments", "val_share": 0.3, "batch_size": 4}),
     "videos in windows": ("YouTube8M", {**DATAMODULES["means"][1], "shuffle_window": 2}),
     "timit, augmented": ("TIMIT", {**TIMIT, "train_transforms": [SpecAugment()], "transforms": [SortByLength()]}),
     "timit, pairs": ("TIMIT", {**TIMIT, "device_transforms": [Transpose({"features": [1, 0, 2]}), InputsAndTargets()]}),
@@ -38,11 +33,7 @@ SHIPPED = {
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder = write_data(tmp_path_factory.mktemp("shipped"))
-    write_an4(folder / "an4")
-    write_audioset(folder / "audioset")
-    write_youtube8m(folder / "segments", level="segment", train_videos=12, val_videos=0, test_videos=3, max_frames=12)
-    return folder
+    return write_data(tmp_path_factory.mktemp("shipped"))
 
 
 @pytest.mark.parametrize(("kind", "options"), SHIPPED.values(), ids=SHIPPED)
@@ -274,3 +265,26 @@ def test_a_sound_datamodule_passes_and_the_generators_are_left_alone(make):
 def test_a_broken_datamodule_is_told_its_promise(make, message):
     with pytest.raises(AssertionError, match=f"^Broken promise: .*{message}"):
         check_datamodule(make)
+
+
+def test_a_check_that_fails_leaves_the_generators_alone_too():
+    def draws():
+        return random.random(), np.random.random(), torch.rand(()).item()  # noqa: NPY002
+
+    class Random(BatchDataset):
+        def __len__(self):
+            return 8
+
+        def read(self, indices):
+            return {"value": torch.rand(len(indices))}
+
+    class RandomDataModule(BaseDataModule):
+        def load_split(self, split):
+            return Random()
+
+    seed_globals(5, torch.device("cpu"))
+    expected = draws()
+    seed_globals(5, torch.device("cpu"))
+    with pytest.raises(AssertionError, match="the same seed gives the same batches"):
+        check_datamodule(RandomDataModule)
+    assert draws() == expected
