@@ -2,19 +2,18 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from batchwell.arguments import whole_number
 from batchwell.extras import import_extra
-from batchwell.files import write_whole
 from batchwell.models.modes import eval_mode
+from batchwell.models.output_cache import OutputCache
 from batchwell.offsets import length_mask
 
 CACHE_VERSION = 1
@@ -31,14 +30,15 @@ class PretrainedEncoder(nn.Module):
         name: A wav2vec 2.0, HuBERT or WavLM model, by its name on the Hugging Face Hub or its folder.
         layer: The transformer layer whose outputs are used, from 1; by default the last. Later ones are dropped.
         frozen: Whether its weights stay as they are, and out of checkpoints. Otherwise all but the convolutions train.
-        cache: Whether a frozen model's outputs are kept in the data's `cache_dir`. Turn it off if your transforms give
-            an utterance a new waveform in every epoch.
+        cache: Whether a frozen model's outputs are kept in the data's `cache_dir`, in a private folder.
         dropout: The dropout on its outputs.
         trained_on: What it was pretrained on, for each score's protocol.
 
     Attributes:
         sample_rate: The rate that it expects, in Hz.
         cache_dir: Where outputs are cached; the model that holds this encoder sets it.
+        inputs_vary: Whether an utterance has a new waveform in every epoch, so that training adds nothing to the
+            cache. The model sets this too.
     """
 
     weights_digest: Tensor
@@ -63,6 +63,8 @@ class PretrainedEncoder(nn.Module):
         self.network.requires_grad_(not frozen).feature_extractor._freeze_parameters()
         self.norm, self.dropout = nn.LayerNorm(self.network.config.hidden_size), nn.Dropout(dropout)
         self.cache_dir: Path | None = None
+        self.inputs_vary = False
+        self._output_cache: OutputCache | None = None
         self._digest = _digest_of(self.network, self.normalizes_input)
         self.register_buffer("weights_digest", torch.tensor(list(self._digest), dtype=torch.uint8))
         if frozen:
@@ -107,25 +109,28 @@ class PretrainedEncoder(nn.Module):
 
     @torch.no_grad()
     def _frozen_outputs(self, samples: Tensor) -> Tensor:
-        like, path = self.norm.weight, self._cache_path(samples)
-        if path:
-            with suppress(OSError, EOFError, ValueError):  # absent or damaged
-                return torch.from_numpy(np.load(path)).to(like)
+        if not (self.cache and self.cache_dir):
+            return self._computed_outputs(samples).to(self.norm.weight)
+        if self._output_cache is None or self._output_cache.cache_dir != self.cache_dir:
+            self._output_cache = OutputCache(self.cache_dir)
+        name = self._name_in_cache(samples)
+        if (stored := self._output_cache.load(name)) is not None:
+            return torch.from_numpy(stored).to(self.norm.weight)
+        outputs = self._computed_outputs(samples)
+        if not (self.training and self.inputs_vary):
+            self._output_cache.save(name, outputs.numpy(force=True))
+        return outputs.to(self.norm.weight)
+
+    def _computed_outputs(self, samples: Tensor) -> Tensor:
         # Without autocast, so that the cache serves any mixed precision.
         # transformers 4 draws numbers even in evaluation, which a cached utterance would not.
         with eval_mode(self.network), torch.autocast(samples.device.type, enabled=False), torch.random.fork_rng([]):
-            outputs = self._transformed(self._convolved(samples)[None], None)[0].float()
-        if path:
-            with write_whole(path) as partial:
-                np.save(partial, outputs.numpy(force=True))
-        return outputs.to(like)
+            return self._transformed(self._convolved(samples)[None], None)[0].float()
 
-    def _cache_path(self, samples: Tensor) -> Path | None:
-        if not (self.cache and self.cache_dir):
-            return None
+    def _name_in_cache(self, samples: Tensor) -> Path:
         key = hashlib.sha256(samples.float().contiguous().numpy(force=True).data).hexdigest()
         kind = f"{CACHE_VERSION}-{self._digest.hex()}-{str(self.norm.weight.dtype).removeprefix('torch.')}"
-        return self.cache_dir / "pretrained" / kind / key[:2] / f"{key[2:32]}.npy"
+        return Path(kind, key[:2], f"{key[2:32]}.npy")
 
 
 def _load(name: str, layer: int | None) -> tuple[Any, Any]:
@@ -138,11 +143,21 @@ def _load(name: str, layer: int | None) -> tuple[Any, Any]:
             raise ValueError(f"Cannot load the model {name!r}, as a folder or from the Hub: {error}") from None
         if config.model_type not in _KINDS:
             raise ValueError(f"{name} is a {config.model_type} model. Expected one of {', '.join(_KINDS)}.")
+        if getattr(config, "quantization_config", None):
+            raise ValueError(f"{name} is quantized, which can fetch code. Use the model that it was made from.")
+        config = _architecture_of(config)
         depth = config.num_hidden_layers
         if (layer := depth if layer is None else whole_number("layer", layer, 0)) > depth:
             raise ValueError(f"{name} has {depth} layers, so no layer {layer}.")
         config.layerdrop = 0.0  # DDP needs a gradient for every weight
-        network = transformers.AutoModel.from_pretrained(source, config=config, dtype=torch.float32)
+        network, report = transformers.AutoModel.from_pretrained(
+            source,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+        )
         has_preprocessor = not folder.is_dir() or any(folder.glob("*processor_config.json"))
         extractor = transformers.Wav2Vec2FeatureExtractor
         preprocessor = extractor.from_pretrained(source) if has_preprocessor else extractor()
@@ -150,7 +165,15 @@ def _load(name: str, layer: int | None) -> tuple[Any, Any]:
     network.encoder.layers = network.encoder.layers[:layer]
     if config.do_stable_layer_norm and layer < depth:
         network.encoder.layer_norm = nn.Identity()  # in these models it follows the last layer
+    if missing := sorted(network.state_dict().keys() & report["missing_keys"]):
+        raise ValueError(f"{name} has no weights for {missing[0]}, which would stay random. Fetch the model again.")
     return network, preprocessor
+
+
+def _architecture_of(config: Any) -> Any:
+    """Keeps only the model's own settings. Others, such as `_attn_implementation`, can name code to fetch and run."""
+    names = type(config)().to_dict().keys()
+    return type(config)(**{name: value for name, value in config.to_dict().items() if name in names and name[0] != "_"})
 
 
 @contextmanager

@@ -1,7 +1,13 @@
+import errno
+import json
+import os
 import shutil
+import stat
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import layer_norm
@@ -11,6 +17,7 @@ from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import SpeechDataModule, TIMITDataModule
 from batchwell.models import PretrainedEncoder, SpeechCTC
 from batchwell.results import Results
+from batchwell.transforms import Pad, PerExample
 from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import assert_carries_on, train
 from tests.speech.helpers import write_pretrained, write_speech
@@ -80,6 +87,100 @@ def test_it_resumes_exactly_and_only_fine_tuning_changes_it(data, tmp_path, froz
     before, after = (dict(each.network.named_parameters()) for each in (PretrainedEncoder("tiny"), whole.model.encoder))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if not frozen and not name.startswith("feature_extractor")}
+
+
+def caching_encoder():
+    write_pretrained("tiny")
+    encoder = PretrainedEncoder("tiny", dropout=0.0)
+    encoder.cache_dir = Path("cache")
+    return encoder
+
+
+def encode(encoder):
+    return encoder(torch.rand(2, 800, generator=torch.Generator().manual_seed(0)), torch.tensor([800, 700]))[0]
+
+
+def test_the_cache_is_private_even_if_an_earlier_version_left_it_open():
+    Path("cache/pretrained").mkdir(0o755, parents=True)
+    encode(caching_encoder())
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("cache").rglob("*")} == {0o700, 0o600}
+
+
+def test_a_cache_folder_that_is_taken_gives_way_to_the_users_own():
+    Path("cache").mkdir()
+    Path("cache/pretrained").touch()
+    encode(caching_encoder())
+    assert len(list(Path(f"cache/pretrained-{os.geteuid()}").rglob("*.npy"))) == 2
+
+
+@pytest.mark.parametrize("fault", ["no folder", "full", "nearly full"])
+def test_a_cache_that_cannot_be_written_changes_no_output(fault, monkeypatch, caplog):
+    def fill(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    encoder = caching_encoder()
+    if fault == "no folder":
+        Path("cache").touch()
+    elif fault == "full":
+        monkeypatch.setattr(np, "save", fill)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
+    assert torch.equal(encode(encoder), encode(PretrainedEncoder("tiny", dropout=0.0)))
+    assert caplog.text.count("Cannot cache the encoder's outputs") == 1
+    assert not list(Path().rglob("*.npy"))
+
+
+def test_inputs_that_vary_are_cached_only_in_evaluation():
+    encoder = caching_encoder()
+    encoder.inputs_vary = True
+    encode(encoder.train())
+    assert not list(Path().rglob("*.npy"))
+    encode(encoder.eval())
+    assert len(list(Path().rglob("*.npy"))) == 2
+
+
+def test_the_data_tells_whether_its_examples_vary(data):
+    noise = [PerExample(torch.rand_like, "waveform")]
+    options = [{}, {"transforms": [Pad()]}, {"train_transforms": noise}, {"device_transforms": noise}]
+    assert [data(**each).varies_by_epoch for each in options] == [False, False, True, True]
+
+
+def edit_config(**entries):
+    path = Path("tiny/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"_attn_implementation": "someone/kernel"},
+        {"attn_implementation": "someone/kernel"},
+        {"auto_map": {"AutoModel": "own.Model", "AutoConfig": "own.Config"}},
+    ],
+)
+def test_a_models_config_chooses_no_code(entries):
+    write_pretrained("tiny")
+    plain = PretrainedEncoder("tiny").eval()
+    Path("tiny/own.py").write_text("open('ran', 'w').close()")
+    edit_config(**entries)
+    encoder = PretrainedEncoder("tiny").eval()
+    assert encoder.network.config._attn_implementation == plain.network.config._attn_implementation
+    assert torch.equal(encode(encoder), encode(plain))
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+        ({"num_hidden_layers": 4}, r"no weights for encoder\.layers\.3"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_as_it_is_stored_is_refused(entries, message):
+    write_pretrained("tiny")
+    edit_config(**entries)
+    with pytest.raises(ValueError, match=message):
+        PretrainedEncoder("tiny")
 
 
 def test_what_does_not_fit_is_named(data):
