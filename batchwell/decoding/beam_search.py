@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import tempfile
+from collections import defaultdict
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from batchwell.arguments import whole_number
 from batchwell.decoding.lexicon import read_lexicon, spell_words
 from batchwell.decoding.ngrams import UNKNOWN, copy_for_kenlm
+from batchwell.decoding.variants import summed_over_variants
 from batchwell.extras import import_extra
 from batchwell.models.decoder import Alphabet, Decoder
 from batchwell.spelling import normalize_text
@@ -134,7 +136,7 @@ class _SearchSpace:
         self.separator = alphabet.symbols.index(" ") if " " in alphabet.symbols else len(alphabet.symbols) + 1
         with tempfile.TemporaryDirectory() as folder:
             strict = Path(folder, "model.arpa")
-            known = copy_for_kenlm(language_model, strict).words if language_model else []
+            order, known = copy_for_kenlm(language_model, strict) if language_model else (0, [])
             words = read_lexicon(lexicon) if lexicon else None
             if (
                 words is None
@@ -150,7 +152,7 @@ class _SearchSpace:
                 distinct = {tuple(labels): word for word, labels in reversed(spelled.items())}
                 self.spellings, tokens = [[*labels, self.separator] for labels in distinct], list(distinct.values())
             self.model = (
-                _load_kenlm(strict, language_model, self._named_as_in(known, tokens))
+                _load_kenlm(strict, language_model, order, self._variants_in(known, tokens))
                 if language_model
                 else library.ZeroLM()
             )
@@ -160,12 +162,16 @@ class _SearchSpace:
                 self.trie.insert(labels, number, self.model.score(start, number)[1])
             self.trie.smear(library.SmearingMode.MAX)
 
-    def _named_as_in(self, known: list[str], tokens: list[str]) -> list[str]:
-        """The tokens as a language model writes them, which may be in another case than the normalised text."""
-        rule, exact = self.alphabet.text_normalization, {*known}
-        written = {normalize_text(word, rule): word for word in reversed(known)}
-        named = [each if each in exact else written.get(normalize_text(each, rule), each) for each in tokens]
-        if len(absent := [each for each in named if each not in exact]) == len(named):
+    def _variants_in(self, known: list[str], tokens: list[str]) -> list[list[str]]:
+        """For each token, all the words of a language model that the text's normalisation turns into it."""
+
+        def normal_form(word: str) -> str:
+            return normalize_text(word, self.alphabet.text_normalization) or word  # a lone apostrophe is no comma
+
+        written = defaultdict(list)
+        for word in known:
+            written[normal_form(word)].append(word)
+        if len(absent := [each for each in tokens if normal_form(each) not in written]) == len(tokens):
             raise ValueError(
                 f"The language model has none of the tokens to be scored, such as {absent[0]!r}; its own are such as "
                 f"{known[:3]}. Check its units and its case."
@@ -174,25 +180,28 @@ class _SearchSpace:
             log.warning(
                 "The language model lacks %d of %d tokens, such as %r. They score as %s.",
                 len(absent),
-                len(named),
+                len(tokens),
                 absent[0],
                 UNKNOWN,
             )
-        return named
+        return [written.get(normal_form(each), [each]) for each in tokens]
 
 
 def _library(module: str = "decoder") -> Any:
     return import_extra(f"flashlight.lib.text.{module}", "decode")
 
 
-def _load_kenlm(strict: Path, source: Path, tokens: list[str]) -> Any:
+def _load_kenlm(strict: Path, source: Path, order: int, variants: list[list[str]]) -> Any:
     dictionary = _library("dictionary").Dictionary()
-    for number, token in enumerate(tokens):
-        dictionary.add_entry(f"{token} {number}" if dictionary.contains(token) else token, number)
+    for word in dict.fromkeys(word for words in variants for word in words):
+        dictionary.add_entry(word)
     try:
-        return _library("decoder.kenlm").KenLM(str(strict), dictionary)
+        model = _library("decoder.kenlm").KenLM(str(strict), dictionary)
     except RuntimeError as error:
         raise ValueError(f"KenLM cannot read {source}: {str(error).splitlines()[-1]}") from None
+    numbers = [[dictionary.get_index(word) for word in words] for words in variants]
+    is_one_to_one = all(each == [token] for token, each in enumerate(numbers))
+    return model if is_one_to_one else summed_over_variants(model, order, numbers)  # which runs in Python
 
 
 def _with_bonus(model: Any, weight: float, bonus: float) -> Any:

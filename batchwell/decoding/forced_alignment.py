@@ -72,7 +72,8 @@ def timed_tokens(
     symbols = [alphabet.symbols[label] for label in labels]
     halfway = np.concatenate([[span[0]], (spikes[:-1, 1] + spikes[1:, 0]) / 2, [span[1]]])
     starts, ends = np.maximum(halfway[:-1], spikes[:, 0] - REACH_S), np.minimum(halfway[1:], spikes[:, 1] + REACH_S)
-    for row in (row for row, symbol in enumerate(symbols) if symbol in SILENCES):
+    silences = SILENCES if alphabet.units == "symbols" else {" "}  # among words, "sil" and "pau" are spoken
+    for row in (row for row, symbol in enumerate(symbols) if symbol in silences):
         starts[row] = ends[row - 1] if row else span[0]
         ends[row] = starts[row + 1] if row + 1 < len(symbols) else span[1]
     tokens = list(map(Token, symbols, starts.tolist(), ends.tolist()))

@@ -3,13 +3,14 @@
 import gzip
 import math
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cache
 from itertools import groupby, product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp
 
 from batchwell.decoding import BeamSearch, force_align, forced_alignment, write_arpa
 from batchwell.decoding.forced_alignment import Token, timed_tokens
@@ -119,6 +120,62 @@ def test_an_arpa_file_as_people_have_it_is_its_own_lexicon():
         assert odd(scores, lower_case) == clean(scores, CHARACTERS) != []
 
 
+@pytest.mark.parametrize(("order", "bonus"), [(1, 0), (2, 1), (3, 1), (5, 0)])
+@pytest.mark.parametrize("units", ["characters", "words"])
+def test_a_word_has_the_probability_of_all_its_spellings(units, order, bonus):
+    variants = {"a": ["A", "a", "a,"], "ab": ["AB", "Ab", "ab"], "b": ["B"]}
+    rng, spellings = np.random.default_rng(order), [each for words in variants.values() for each in words]
+    write_arpa([rng.choice(spellings, 3) for _ in range(12)], "lm.arpa", order=order, vocabulary=spellings)
+    alphabet = Alphabet([" ", "a", "b"] if units == "characters" else list(variants), units, "basic")
+    search, score = BeamSearch("lm.arpa", lm_weight=1, insertion_bonus=bonus, **EVERYTHING), arpa_scorer("lm.arpa")
+
+    @cache
+    def total(tokens):
+        written = product(*(variants.get(token, [token]) for token in tokens))
+        return logsumexp([sum(score(each[:stop], each[stop]) for stop in range(1, len(each))) for each in written])
+
+    def summed(history, word):
+        return total((*history, word)) - total(history)
+
+    def words_of(labels):
+        words = tuple(("" if units == "characters" else " ").join(alphabet.symbols[each] for each in labels).split())
+        return words if {*words} <= {*variants} else None
+
+    found = set()
+    for scores in (random_scores(rng) for _ in range(30)):
+        found.add(words := words_of(search(scores, alphabet)))
+        assert words == exhaustive(scores, words_of, summed, 1, bonus)
+    assert len(found) > 3
+
+
+def spoken(counts, lexicon=None, normalization="basic"):
+    """What is decoded from a sound that is as much "ab" as "ac"."""
+    write_arpa([[word] for word in Counter(counts).elements()], "lm.arpa", order=2)
+    alphabet = Alphabet([" ", "a", "b", "c"], "characters", normalization)
+    scores = np.log(np.array([[0, 1, 0, 0, 0], [0, 0, 0.5, 0.5, 0]]) + 1e-6)
+    return "".join(alphabet.symbols[each] for each in BeamSearch("lm.arpa", lexicon, lm_weight=1)(scores, alphabet))
+
+
+def test_spellings_add_up_whichever_of_them_the_lexicon_has():
+    counts = {"AB": 6, "Ab": 6, "ab": 1, "ac": 10}
+    for words in ("ab\nac\n", "AC\nAB\n", "Ab\nab\nAB(2)\nAc\n"):
+        Path("words.txt").write_text(words)
+        assert spoken(counts, "words.txt") == "ab"
+    assert spoken(counts, normalization="verbatim") == "ac"  # there, they are other words
+
+
+def test_letters_add_up_over_their_cases_and_punctuation_stays_apart():
+    alphabet = Alphabet(["'", "a", "b"], "characters", "basic")
+    write_arpa([[each] for each in "aaaAAAbbbb',,,,,,,,,"], "lm.arpa", order=2)
+    assert BeamSearch("lm.arpa", lm_weight=1)(np.log([[0.33, 0.33, 0.33, 0.01]]), alphabet) == [1]
+
+
+def test_a_model_without_variants_stays_in_compiled_code():
+    write_arpa([["A", "Ab"]], "lm.arpa")
+    (search := BeamSearch("lm.arpa"))(np.zeros((1, 4)), CHARACTERS._replace(text_normalization="basic"))
+    assert type(search._space.model).__name__ == "KenLM"
+
+
 def test_a_model_of_characters_may_name_the_space():
     write_arpa([["a", "b", "<space>", "a"]], "lm.arpa")
     assert BeamSearch("lm.arpa")(log_softmax(9 * np.eye(4)[[1, 2, 0, 1]], axis=1), CHARACTERS) == [1, 2, 0, 1]
@@ -192,3 +249,4 @@ def test_spikes_widen_to_their_neighbours_but_not_into_pauses(monkeypatch):
     assert timed_tokens([1, 2, 0, 1], spikes, (0, 21.5), CHARACTERS) == [Token("ab", 2, 7), Token("a", 19, 21.5)]
     phones = timed_tokens([1, 2, 0, 1], spikes, (0, 30), Alphabet(["sil", "a", "b"]))
     assert phones == [("a", 2, 4.5), ("b", 4.5, 7), ("sil", 7, 19), ("a", 19, 22)]
+    assert timed_tokens([1, 2, 0, 1], spikes, (0, 30), Alphabet(["sil", "a", "b"], "words"))[2] == ("sil", 7, 10)
