@@ -65,9 +65,10 @@ BENCHMARKS = {
         "wer",
         {"val": {}, "test": {}},
         [
-            Figure("Kaldi's monophones, with a lexicon and a language model", 0.1061, "Kaldi's AN4 recipe"),
-            Figure("ESPnet", 0.076, "ESPnet's AN4 recipe"),
-            Figure("Kaldi's best triphones, with a lexicon and a language model", 0.0595, "Kaldi's AN4 recipe"),
+            Figure("ESPnet's Transformer, with beam search and no language model", 0.076, "ESPnet's AN4 recipe"),
+            Figure("ESPnet's Transformer, with beam search and a language model", 0.074, "ESPnet's AN4 recipe"),
+            Figure("Kaldi's monophones, with a lexicon and a unigram", 0.1061, "Kaldi's AN4 recipe"),
+            Figure("Kaldi's best triphones, with a lexicon and a unigram", 0.0595, "Kaldi's AN4 recipe"),
         ],
     ),
     "YouTube-8M": Benchmark(
@@ -76,7 +77,7 @@ BENCHMARKS = {
         [
             Figure("AttentionCluster", 0.84, _PADDLE),
             Figure("Attention LSTM, the older recipe", 0.8594, _PADDLE),
-            Figure("Attention LSTM, PaddleVideo's recipe", 0.8630, _PADDLE),
+            Figure("Attention LSTM, PaddleVideo's recipe; a mean of per-batch GAPs", 0.8630, _PADDLE),
             Figure("NeXtVLAD", 0.8709, _PADDLE),
         ],
         {"release": 2018},
@@ -104,12 +105,20 @@ def setting_departures(protocol: Mapping[str, Any], split: str) -> list[str]:
 
 
 def overridden_members(instance: object) -> list[str]:
-    """The inherited methods and properties that code from outside batchwell has replaced."""
+    """The inherited methods and properties that code from outside batchwell has replaced, in a class or the object."""
     classes = type(instance).__mro__
-    own = [each for each in classes if each.__module__.startswith("batchwell.")]
+    own = [each for each in classes if _is_batchwells(each)]
     foreign = [each for each in classes[: classes.index(own[-1])] if each not in own]
     inherited = {name for each in own for name in dir(each) if _is_code(getattr(each, name, None))}
-    return sorted({name for each in foreign for name in vars(each) if name in inherited and not name.startswith("__")})
+    names = {name for each in foreign for name in vars(each)}
+    # LightningCLI's --optimizer, for one, sets a method on the object.
+    patches = {name: member for name, member in vars(instance).items() if name in inherited and callable(member)}
+    names |= {name for name, member in patches.items() if not _is_batchwells(member)}
+    return sorted(name for name in names & inherited if not name.startswith("__"))
+
+
+def _is_batchwells(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("batchwell.")
 
 
 def _is_code(member: object) -> bool:

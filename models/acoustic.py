@@ -20,6 +20,7 @@ from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.latent import MeanNLL
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
 from batchwell.models.metrics.recognition import RecognitionRates
+from batchwell.models.optimizers import epochs_to_zero
 from batchwell.models.pretrained import PretrainedEncoder
 from batchwell.published import IN_TRAINING
 from batchwell.spelling import split_symbols
@@ -42,7 +43,7 @@ class AcousticModel(ReferenceModel):
         learning_rate: AdamW's learning rate.
         encoder_learning_rate: Another rate for the encoder, such as a lower one for fine-tuning.
         weight_decay: AdamW's weight decay.
-        schedule: Whether the rate stays, or falls along a cosine over the Trainer's `max_epochs`.
+        schedule: Whether the rate stays, or falls along a cosine to 0 at the end of the run.
         scoring: The convention of the phone error rate: Kaldi's, SpeechBrain's or that of the quaternion CNN's code.
         decoder: For `SpeechCTC`, such as `BeamSearch`. Training validates without it, and checkpoints do not hold it.
         spec: A datamodule's `spec`, to build the layers now; by default they are built from the Trainer's data.
@@ -52,6 +53,10 @@ class AcousticModel(ReferenceModel):
     scored_fields: tuple[str, ...] = ("phonemes", "text")
     scoring_options = ("scoring",)
     scoring_members = ("score", "references")
+    option_readers = (
+        (("decode", "best_path", "score", "validation_step", "test_step"), ("decoding",)),
+        (("configure_optimizers",), ("learning_rate", "encoder_learning_rate", "weight_decay", "schedule")),
+    )
 
     def __init__(
         self,
@@ -271,11 +276,9 @@ class AcousticModel(ReferenceModel):
         optimizer = torch.optim.AdamW(groups, options["learning_rate"], weight_decay=options["weight_decay"])
         if options["schedule"] == "constant":
             return optimizer
-        epochs = self.trainer.max_epochs
-        if epochs is None or epochs < 0:
-            raise ValueError("schedule='cosine' needs the Trainer's max_epochs. Set that, or use schedule='constant'.")
+        epochs = epochs_to_zero(self.attached_trainer)
         cosine = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / max(epochs, 1))) / 2
+            optimizer, lambda epoch: (1 + math.cos(math.pi * min(epoch, epochs) / epochs)) / 2
         )
         return [optimizer], [cosine]
 

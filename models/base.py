@@ -20,6 +20,7 @@ from batchwell.training.record import forget_record, load_record, save_record
 CHECKPOINT_VERSION = 1
 
 Spec = dict[str, Any]
+OptionReaders = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
 
 
 class ReferenceModel(LightningModule, ABC):
@@ -35,16 +36,21 @@ class ReferenceModel(LightningModule, ABC):
         scored_fields: The fields that its scores are taken against, which no transform may alter.
         scoring_options: The options that only evaluation uses. A protocol gives all others as they were in training.
         scoring_members: The methods that compute its scores. batchwell cannot vouch for a subclass that replaces one.
+        option_readers: Pairs of methods, and the options or entries of `protocol` that they carry out. Those are not
+            recorded for a subclass that replaces one of the methods.
+        resolved_options: The values that options left at None have come to have.
     """
 
     monitor: tuple[str, Literal["min", "max"]]
     scored_fields: tuple[str, ...] = ()
     scoring_options: tuple[str, ...] = ()
     scoring_members: tuple[str, ...] = ()
+    option_readers: OptionReaders = ()
 
     def __init__(self) -> None:
         super().__init__()
         self.spec: Spec | None = None
+        self.resolved_options: dict[str, Any] = {}
         self._is_provisional = False  # built for scoring, and neither trained nor loaded since
         self._expects_weights = False  # between a checkpoint's hook and its weights
         self.register_load_state_dict_post_hook(_note_loaded_weights)  # type: ignore[no-untyped-call]
@@ -65,6 +71,11 @@ class ReferenceModel(LightningModule, ABC):
 
     def start_from_statistics(self, spec: Spec) -> None:
         """Sets untrained weights from the training split's statistics. It runs after `build`, and before each fit."""
+
+    @property
+    def options_in_effect(self) -> dict[str, Any]:
+        """The options as they are in effect, for the record of training."""
+        return {**self.hparams, **self.resolved_options}
 
     @property
     def protocol(self) -> dict[str, Any]:

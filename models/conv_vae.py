@@ -1,6 +1,5 @@
 """A small convolutional VAE with a learned prior, made to train on a CPU."""
 
-import logging
 import math
 from typing import Any, Literal
 
@@ -18,8 +17,7 @@ from batchwell.models.conv_vae_network import Decoder, Encoder, Patches
 from batchwell.models.flow_prior import FlowPrior
 from batchwell.models.latent import LatentModel
 from batchwell.models.modes import precise
-
-log = logging.getLogger(__name__)
+from batchwell.models.optimizers import epochs_to_zero
 
 CACHED_SAMPLES = 125  # the feature maps of this many samples fit in a CPU's cache
 
@@ -40,7 +38,7 @@ class ConvVAE(LatentModel):
         learning_rate: AdamW's highest rate.
         weight_decay: AdamW's decay.
         warmup_steps: The rate rises from 0 over this many steps.
-        schedule_epochs: The rate falls in a straight line, to 0 at the end of this epoch.
+        schedule_epochs: The rate falls in a straight line, to 0 at the end of this epoch; by default, of the run.
         val_samples: Importance samples per image for `val/nll`.
         test_samples: Importance samples per image for `test/nll` and for predictions.
         eval_seed: Keys those samples, with each image's `index`.
@@ -48,6 +46,12 @@ class ConvVAE(LatentModel):
     """
 
     samples_per_call = 2500
+    option_readers = (
+        *LatentModel.option_readers,
+        (("log_weights",), ("objective", "k")),
+        (("configure_optimizers",), ("weight_decay", "warmup_steps", "schedule_epochs")),
+        (("on_train_batch_start",), ("schedule_epochs",)),
+    )
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class ConvVAE(LatentModel):
         learning_rate: float = 6e-3,
         weight_decay: float = 0.05,
         warmup_steps: int = 200,
-        schedule_epochs: int = 60,
+        schedule_epochs: int | None = None,
         val_samples: int = 50,
         test_samples: int = 5000,
         eval_seed: int = 0,
@@ -73,8 +77,10 @@ class ConvVAE(LatentModel):
             objective=objective, k=k, val_samples=val_samples, test_samples=test_samples, eval_seed=eval_seed
         )
         self.save_hyperparameters(ignore="spec")
-        for name in ("channels", "hidden_size", "latent_size", "schedule_epochs"):
+        for name in ("channels", "hidden_size", "latent_size"):
             whole_number(name, self.hparams[name])
+        if schedule_epochs is not None:
+            whole_number("schedule_epochs", schedule_epochs)
         for name in ("encoder_depth", "decoder_depth", "prior_steps", "warmup_steps"):
             whole_number(name, self.hparams[name], 0)
         self.use_spec(spec)
@@ -138,12 +144,10 @@ class ConvVAE(LatentModel):
             # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
             fused=self.device.type in ("cpu", "cuda") and not is_mixed,
         )
-        schedule = _LinearDecay(adam, options["warmup_steps"], options["schedule_epochs"])
+        num_epochs = epochs_to_zero(self.attached_trainer, options["schedule_epochs"])
+        self.resolved_options["schedule_epochs"] = num_epochs
+        schedule = _LinearDecay(adam, options["warmup_steps"], num_epochs)
         return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-    def on_train_start(self) -> None:
-        if (self.trainer.max_epochs or 0) > (end := self.hparams["schedule_epochs"]):
-            log.warning("The learning rate is 0 after epoch %d. Set schedule_epochs to max_epochs.", end)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if isinstance(schedule := self.lr_schedulers(), _LinearDecay):
@@ -167,7 +171,7 @@ class ConvVAE(LatentModel):
 class _LinearDecay(LambdaLR):
     """Warms up by steps, and falls by epochs, whose number of steps may change during a run."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, warmup_steps: int, num_epochs: int) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, warmup_steps: int, num_epochs: float) -> None:
         self._epochs_done = 0.0
         super().__init__(
             optimizer,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from batchwell.arguments import one_of, whole_number
 from batchwell.batch import Batch
-from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.base import OptionReaders, ReferenceModel, Spec
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
 from batchwell.models.modes import eval_mode, full_precision, precise
 
@@ -44,6 +44,10 @@ class LatentModel(ReferenceModel):
     scored_fields = ("image",)
     scoring_options = ("val_samples", "test_samples", "eval_seed")
     scoring_members = ("log_likelihood", "_estimate")
+    option_readers: OptionReaders = (
+        (("training_step", "forward", "_log_weights_by_image"), ("objective", "k")),
+        (("configure_optimizers",), ("learning_rate",)),
+    )
     samples_per_call = CACHED_ROWS
 
     def __init__(
@@ -138,6 +142,11 @@ class LatentModel(ReferenceModel):
     def can_draw(self) -> bool:
         """Whether it can `sample` and `reconstruct`."""
         return self._defines("encode") and self._defines("decode") and self.spec is not None
+
+    @property
+    def options_in_effect(self) -> dict[str, Any]:
+        # A subclass may have fixed these in its call of this constructor, or changed them since.
+        return {**super().options_in_effect, "objective": self.objective, "k": self.k}
 
     @property
     def protocol(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from batchwell.batch import Batch
 from batchwell.models.base import Spec
 from batchwell.models.latent import LatentModel
 from batchwell.models.metrics.latent import ActiveUnits
+from batchwell.models.optimizers import epochs_to_zero
 from batchwell.models.vae_network import Objective, VAENetwork
 
 STAGE_ENDS = list(accumulate(3**stage for stage in range(8)))
@@ -33,7 +34,8 @@ class VAE(LatentModel):
         learning_rate: Adam's rate at the start.
         schedule: The paper's eight `stages`, of 3^i epochs each, over which the rate falls tenfold; or a
             `cosine` down to 0, which suits short runs.
-        schedule_epochs: Where the schedule ends. Another value than the default rescales all the stages.
+        schedule_epochs: Where the schedule ends. By default the cosine ends with the run, and the stages after the
+            paper's 3,280 epochs; another value rescales them all.
         betas: Adam's decay rates, as in the paper. Its code used 0.99 for the first.
         eps: Adam's epsilon. The default equals the paper's 1e-4 on a loss summed over 20 images.
         val_samples: Importance samples per image for `val/nll`.
@@ -43,6 +45,11 @@ class VAE(LatentModel):
     """
 
     samples_per_call = 5000  # its network keeps to the cache by itself
+    option_readers = (
+        *LatentModel.option_readers,
+        (("log_weights",), ("objective", "k")),
+        (("configure_optimizers",), ("schedule", "schedule_epochs", "betas", "eps")),
+    )
 
     def __init__(
         self,
@@ -54,7 +61,7 @@ class VAE(LatentModel):
         latent_sizes: list[int] | None = None,
         learning_rate: float = 1e-3,
         schedule: Literal["stages", "cosine"] = "stages",
-        schedule_epochs: int = STAGE_ENDS[-1],
+        schedule_epochs: int | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 5e-6,
         val_samples: int = 50,
@@ -74,7 +81,8 @@ class VAE(LatentModel):
                 raise ValueError(
                     f"{name} needs one positive size for each of num_layers={num_layers}, but got {sizes}."
                 )
-        whole_number("schedule_epochs", schedule_epochs)
+        if schedule_epochs is not None:
+            whole_number("schedule_epochs", schedule_epochs)
         self.objective = objective
         self.active_units_by_layer = nn.ModuleList(map(ActiveUnits, self.latent_sizes if num_layers > 1 else []))
         self.use_spec(spec)
@@ -128,7 +136,10 @@ class VAE(LatentModel):
         adam = torch.optim.Adam(
             self.parameters(), options["learning_rate"], options["betas"], options["eps"], fused=fused
         )
-        schedule, num_epochs = options["schedule"], options["schedule_epochs"]
+        schedule, num_epochs = options["schedule"], options["schedule_epochs"] or STAGE_ENDS[-1]
+        if schedule == "cosine":
+            num_epochs = epochs_to_zero(self.attached_trainer, options["schedule_epochs"])
+        self.resolved_options["schedule_epochs"] = num_epochs
         return [adam], [LambdaLR(adam, lambda epoch: _share_of_rate(schedule, epoch, num_epochs))]
 
     def _flat(self, images: Tensor) -> Tensor:
@@ -140,7 +151,7 @@ class VAE(LatentModel):
         return images.flatten(1).to(self.network.decoder.heads.bias.dtype)
 
 
-def _share_of_rate(schedule: str, epoch: int, num_epochs: int) -> float:
+def _share_of_rate(schedule: str, epoch: int, num_epochs: float) -> float:
     if schedule == "cosine":
         return (1 + math.cos(math.pi * min(epoch / num_epochs, 1))) / 2
     return float(10 ** (-bisect_right(STAGE_ENDS[:-1], epoch * STAGE_ENDS[-1] / num_epochs) / 7))

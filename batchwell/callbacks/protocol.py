@@ -15,7 +15,7 @@ from batchwell.models.base import ReferenceModel
 from batchwell.plain import without_numpy
 from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
 from batchwell.results import UNCERTAINTIES
-from batchwell.training.record import count_trained_on, record_of, steps_of
+from batchwell.training.record import count_trained_on, record_of, steps_of, unknown_options
 from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures
 
@@ -36,13 +36,39 @@ _SCORING_HOOKS = {
 
 def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) -> dict[str, Any]:
     """The protocol of the scores that a Trainer has just taken on a split."""
-    model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-    stages = record_of(model)["stages"]
     loaders = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
+    return model_protocol(
+        trainer.lightning_module,
+        getattr(trainer, "datamodule", None),
+        split,
+        scores,
+        checkpoint=None if trainer.state.fn == "fit" else trainer.ckpt_path,
+        device=trainer.strategy.root_device,
+        precision=trainer.precision,
+        loaders=loaders,
+        loop_departures=[*_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)],
+    )
+
+
+def model_protocol(
+    model: LightningModule,
+    datamodule: object,
+    split: Split,
+    scores: Mapping[str, float],
+    *,
+    checkpoint: str | Path | None,
+    device: torch.device,
+    precision: str,
+    loaders: object = None,
+    loop_departures: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The protocol of a model's scores, whichever loop took them. Without `loaders`, it used the datamodule's."""
+    stages = record_of(model)["stages"]
     data, departures = _data(datamodule, loaders, model, split)
     rules = dict(getattr(model, "protocol", {}))
-    departures += [*rules.pop("departures", ()), *_limits(trainer, loaders, split), *_foreign_hooks(trainer, split)]
-    protocol = _as_trained({**data, **rules}, stages[-1] if stages else {}, model, split)
+    departures += [*rules.pop("departures", ()), *loop_departures]
+    last = stages[-1] if stages else {}
+    protocol = _data_as_trained(data, last.get("data", {}), split) | _rules_as_trained(rules, last, model)
     tuned_on = protocol.get("decoder", {}).get("tuned_on") or {}
     if split == "test" and protocol.get("split_digest") in tuned_on.get("splits", ()):
         departures.append("The decoder was tuned on the examples that are scored.")
@@ -53,16 +79,15 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
     if not departures and protocol.get("dataset") not in BENCHMARKS:
         departures.append("This is not a published benchmark.")
 
-    if trainer.state.fn != "fit" and trainer.ckpt_path:
-        protocol["checkpoint"] = Path(trainer.ckpt_path).name
-    device = trainer.strategy.root_device
+    if checkpoint:
+        protocol["checkpoint"] = Path(checkpoint).name
     protocol |= {
         "training_steps": steps_of(model),
         "training": [{name: value for name, value in stage.items() if name != "departures"} for stage in stages],
         "model": type(model).__name__,
         "parameters": sum(weights.numel() for weights in model.parameters()),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "precision": trainer.precision,
+        "precision": precision,
         "versions": {package: str(import_module(package).__version__) for package in _PACKAGES},
         "scores": list(scores),
     }
@@ -111,14 +136,22 @@ def _foreign_hooks(trainer: Any, split: Split) -> list[str]:
     ]
 
 
-def _as_trained(protocol: dict[str, Any], stage: Mapping[str, Any], model: object, split: Split) -> dict[str, Any]:
-    """Replaces what the present options say about training by what the record says."""
-    of_data = {*_TRAINING_OPTIONS, *(["val_size", "val_share"] if split == "test" else [])}
-    trained = {name: value for name, value in stage.get("data", {}).items() if name in of_data}
-    for name, value in stage.get("model_options", {}).items():
-        if name in protocol and isinstance(model, ReferenceModel) and name not in model.scoring_options:
-            trained[name] = value
-    return {name: value for name, value in protocol.items() if name not in of_data} | trained
+def _data_as_trained(data: dict[str, Any], trained: Mapping[str, Any], split: Split) -> dict[str, Any]:
+    """Replaces what the data's present options say about training by what the record says."""
+    names = {*_TRAINING_OPTIONS, *(["val_size", "val_share"] if split == "test" else [])}
+    present = {name: value for name, value in data.items() if name not in names}
+    return present | {name: value for name, value in trained.items() if name in names}
+
+
+def _rules_as_trained(rules: dict[str, Any], stage: Mapping[str, Any], model: LightningModule) -> dict[str, Any]:
+    """Takes the model's options of training from the record alone, and leaves out what a subclass has made unknown."""
+    if not isinstance(model, ReferenceModel):
+        return rules
+    recorded = stage.get("model_options", {})
+    of_training = {*model.options_in_effect, *recorded} - {*model.scoring_options}
+    left_out = of_training | unknown_options(model)
+    present = {name: value for name, value in rules.items() if name not in left_out}
+    return present | {name: recorded[name] for name in rules if name in of_training and name in recorded}
 
 
 def _metric_departures(

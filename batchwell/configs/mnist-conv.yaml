@@ -1,8 +1,6 @@
 # A convolutional VAE with a learned prior on dynamically binarized MNIST; under an hour on a CPU.
 model:
   class_path: batchwell.models.ConvVAE
-  init_args:
-    schedule_epochs: 60
 data:
   class_path: batchwell.datamodules.BinarizedMNISTDataModule
   init_args:

@@ -7,7 +7,6 @@ model:
     k: 50
     learning_rate: 2e-3
     schedule: cosine
-    schedule_epochs: 800
 data:
   class_path: batchwell.datamodules.BinarizedMNISTDataModule
   init_args:

@@ -3,7 +3,6 @@ model:
   class_path: batchwell.models.ConvVAE
   init_args:
     warmup_steps: 100
-    schedule_epochs: 20
     test_samples: 1000
 data:
   class_path: batchwell.datamodules.MNISTSampleDataModule

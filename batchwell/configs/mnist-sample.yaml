@@ -6,7 +6,6 @@ model:
     k: 5
     learning_rate: 2e-3
     schedule: cosine
-    schedule_epochs: 45
     test_samples: 1000
 data:
   class_path: batchwell.datamodules.MNISTSampleDataModule

@@ -2,7 +2,6 @@
 model:
   class_path: batchwell.models.ConvVAE
   init_args:
-    schedule_epochs: 60
     val_samples: 5  # there are 10,000 validation images
 data:
   class_path: batchwell.datamodules.StaticMNISTDataModule

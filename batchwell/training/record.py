@@ -4,6 +4,8 @@ It is a dict of `stages`, one for each stretch of training under the same settin
 trained on; and the `optimizer` as it was last configured.
 """
 
+import hashlib
+import json
 import os
 from contextlib import suppress
 from copy import deepcopy
@@ -14,13 +16,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
 from batchwell.plain import to_plain
+from batchwell.published import overridden_members
 
 Record = dict[str, Any]
 
 CHECKPOINT_KEY = "batchwell_training"
 
 _MAX_KEYS = 100_000  # of a larger training set, the smallest keys stand in as a sample
-_LENGTHS = ("steps", "max_epochs", "max_steps")
 _OBSERVERS = (
     *(callbacks.Checkpoint, callbacks.ModelSummary, callbacks.ProgressBar, callbacks.Timer),
     *(callbacks.DeviceStatsMonitor, callbacks.LearningRateMonitor, callbacks.ThroughputMonitor),
@@ -42,7 +44,16 @@ def load_record(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     """Takes a checkpoint's record or, if it has none, what else it says about its training."""
     if CHECKPOINT_KEY in checkpoint:
         vars(model)["_training_record"] = deepcopy(checkpoint[CHECKPOINT_KEY])
-        return
+    else:
+        vars(model)["_training_record"] = _record_from_settings(checkpoint)
+    # Versions up to 0.2 recorded every option of a subclass.
+    if checkpoint.get("batchwell", {}).get("model") == type(model).__name__:
+        for stage in record_of(model)["stages"][-1:]:
+            if "model_options" in stage:
+                stage["model_options"] = _known_options(model, stage["model_options"])
+
+
+def _record_from_settings(checkpoint: dict[str, Any]) -> Record:
     data = next((part for part in checkpoint.values() if isinstance(part, dict) and {"spec", "loader"} <= {*part}), {})
     protocol, loader = data.get("spec", {}).get("protocol", {}), data.get("loader", {})
     stage = {
@@ -51,7 +62,7 @@ def load_record(model: LightningModule, checkpoint: dict[str, Any]) -> None:
         **_data_facts(protocol, loader),
         "departures": [*protocol.get("departures", ()), "The checkpoint does not record all that it was trained on."],
     }
-    vars(model)["_training_record"] = {"stages": [stage], "example_keys": None, "optimizer": None}
+    return {"stages": [stage], "example_keys": None, "optimizer": None}
 
 
 def forget_record(model: LightningModule) -> None:
@@ -71,6 +82,13 @@ def count_trained_on(model: LightningModule, keys: np.ndarray) -> int:
     return 0 if trained is None else int(np.isin(keys, trained.numpy(force=True).view(np.uint64)).sum())
 
 
+def unknown_options(model: LightningModule) -> set[str]:
+    """The options that may have no effect, or another, since a method that carries them out has been replaced."""
+    readers = getattr(model, "option_readers", ())
+    replaced = {*overridden_members(model)} if readers else set()
+    return {name for methods, names in readers if replaced.intersection(methods) for name in names}
+
+
 class TrainingRecorder(Callback):
     """Keeps the record. The reference models and `ResultsWriter` add it to the Trainer."""
 
@@ -85,8 +103,7 @@ class TrainingRecorder(Callback):
         record = record_of(pl_module)
         if self._steps_before is None:  # only now, since a resume may have no batch left to take
             stage, stages = _describe_stage(trainer, pl_module), record["stages"]
-            is_same = stages and all(stages[-1].get(name) == stage[name] for name in stage if name not in _LENGTHS)
-            self._steps_before = stages.pop()["steps"] if is_same else 0
+            self._steps_before = stages.pop()["steps"] if stages and _continues(stages[-1], stage) else 0
             stages.append(stage)
             if "data" in stage:
                 _add_keys(record, trainer.datamodule.example_keys("train"))  # type: ignore[attr-defined]
@@ -97,6 +114,14 @@ class TrainingRecorder(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         load_record(pl_module, checkpoint)
+
+
+def _continues(earlier: dict[str, Any], stage: dict[str, Any]) -> bool:
+    """Whether the settings are the same. The length of the run is one of them only if the schedule depends on it."""
+    options = stage["model_options"]
+    follows_length = options.get("schedule") == "cosine" and "schedule_epochs" not in options
+    ignored = ("steps",) if follows_length else ("steps", "max_epochs", "max_steps")
+    return all(earlier.get(name) == value for name, value in stage.items() if name not in ignored)
 
 
 def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
@@ -120,7 +145,7 @@ def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
         "max_steps": trainer.max_steps,
         "gradient_clip_val": trainer.gradient_clip_val,
         "callbacks": sorted(type(each).__name__ for each in trainer.callbacks if _affects_training(each)),
-        "model_options": _plain_options(model.hparams),
+        "model_options": _known_options(model, _plain_options(getattr(model, "options_in_effect", model.hparams))),
         "departures": departures,
     }
     return dict(to_plain(stage, "The training record"))
@@ -154,6 +179,14 @@ def _plain_options(options: Any) -> dict[str, Any]:
             if not name.startswith("_") and not isinstance(value, torch.Tensor):
                 plain[name] = to_plain(value, name)
     return plain
+
+
+def _known_options(model: LightningModule, options: dict[str, Any]) -> dict[str, Any]:
+    """A digest stands for the others, which the subclass may still read: runs that differ in them are not the same."""
+    unknown = {name: options[name] for name in unknown_options(model) & options.keys()}
+    known = {name: value for name, value in options.items() if name not in unknown}
+    digest = hashlib.sha256(json.dumps(unknown, sort_keys=True).encode()).hexdigest()[:8]
+    return known | ({"other_options": digest} if unknown else {})
 
 
 def _add_keys(record: Record, keys: np.ndarray | None) -> None:
