@@ -10,6 +10,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from tqdm.auto import tqdm
 
+from batchwell.callbacks.protocol import model_protocol
 from batchwell.cli import COMMANDS
 from batchwell.commands.run_folder import RunFolder
 from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
@@ -18,14 +19,15 @@ from batchwell.datamodules.options import Split
 from batchwell.files import write_whole
 from batchwell.models.video_classifier import VideoClassifier
 from batchwell.models.video_weights import class_ids
-from batchwell.published import IN_TRAINING
-from batchwell.training.record import count_trained_on, record_of
+
+_OF_ONE_MODEL = ("parameters", "training", "training_steps")
 
 
 class _Member(NamedTuple):
     name: str
     model: VideoClassifier
     data: BaseDataModule
+    checkpoint: str | Path
 
 
 def main(command: str, args: Sequence[str]) -> None:
@@ -42,16 +44,16 @@ def main(command: str, args: Sequence[str]) -> None:
         raise ValueError("ensemble takes two or more runs, each once.")
     members = [_load(run, options, flags) for run in options.runs]
     scores = _scores(members, options.split)
-    departures = list(dict.fromkeys(each for member in members for each in _departures(member, options.split)))
+    protocol = _protocol(members, options.split, scores)
 
     width = max(map(len, scores)) + 2
     print(f"{'':<{width}}" + "".join(f"{metric:>22}" for metric in scores["average"]))
     for name, values in scores.items():
         print(f"{name:<{width}}" + "".join(f"{value:>22.4f}" for value in values.values()))
-    for departure in departures:
-        print(f"Not comparable with published scores: {departure}")
+    for departure in protocol["departures"]:
+        runs = [name for name, each in protocol["members"].items() if departure in each["departures"]]
+        print(f"Not comparable with published scores ({', '.join(runs)}): {departure}")
     if options.output:
-        protocol = members[0].data.spec["protocol"] | {"departures": departures, "benchmark": not departures}
         saved = {"metrics": scores.pop("average"), "protocol": {**protocol, "average_of": scores}}
         with write_whole(options.output.expanduser()) as path:
             path.write_text(json.dumps(saved, indent=2, ensure_ascii=False), encoding="utf-8")
@@ -64,7 +66,8 @@ def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Memb
     model, data = cli.model, cli.datamodule
     if not isinstance(model, VideoClassifier) or not isinstance(data, BaseDataModule):
         raise TypeError(f"ensemble needs runs of a VideoClassifier, but {run} holds a {type(model).__name__}.")
-    checkpoint = torch.load(folder.checkpoint_to_evaluate(options.ckpt_path), "cpu", weights_only=True)
+    path = folder.checkpoint_to_evaluate(options.ckpt_path)
+    checkpoint = torch.load(path, "cpu", weights_only=True)
     model.on_load_checkpoint(checkpoint)
     model.load_state_dict(checkpoint["state_dict"])
     move_model(model.eval(), options.device)
@@ -72,7 +75,7 @@ def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Memb
     data.setup("test" if options.split == "test" else "validate")
     if model.needs(data.spec) != model.needs(model.require_spec()):
         raise ValueError(f"The model of {run} was not trained on data of this kind. Use its own data options.")
-    return _Member(str(folder.path.absolute() if run.name == "average" else run), model, data)
+    return _Member(str(folder.path.absolute() if run.name == "average" else run), model, data, path)
 
 
 @torch.inference_mode()
@@ -107,12 +110,16 @@ def _scores(members: Sequence[_Member], split: Split) -> dict[str, dict[str, flo
     }
 
 
-def _departures(member: _Member, split: Split) -> list[str]:
-    departures = list(member.data.spec["split_departures"][split])
-    keys = member.data.example_keys(split)
-    if keys is not None and (count := count_trained_on(member.model, keys)):
-        departures.append(f"{member.name} was trained on at least {count:,} of the examples that are scored.")
-    if member.data.spec.get("task") == "videos" and (top_k := member.model.hparams["top_k"]) != 20:
-        departures.append(f"top_k is {top_k}, and the benchmark's is 20.")
-    in_training = (each for stage in record_of(member.model)["stages"] for each in stage["departures"])
-    return departures + [IN_TRAINING + each for each in in_training if each not in departures]
+def _protocol(members: Sequence[_Member], split: Split, scores: dict[str, dict[str, float]]) -> dict[str, Any]:
+    """What the members' protocols have in common, with the departures of each and the protocols themselves."""
+    protocols = {
+        name: model_protocol(
+            model, data, split, scores[name], checkpoint=checkpoint, device=model.device, precision="32-true"
+        )
+        for name, model, data, checkpoint in members
+    }
+    first, *others = protocols.values()
+    shared = {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
+    departures = list(dict.fromkeys(each for protocol in protocols.values() for each in protocol["departures"]))
+    of_average = {name: value for name, value in shared.items() if name not in _OF_ONE_MODEL}
+    return of_average | {"departures": departures, "benchmark": not departures, "members": protocols}
