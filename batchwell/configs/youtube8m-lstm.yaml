@@ -1,4 +1,5 @@
-# YouTube-8M frames, attention LSTM (108.7M parameters); PaddleVideo's recipe for 8 GPUs, whose GAP is 0.8630.
+# YouTube-8M frames, attention LSTM (108.7M parameters); PaddleVideo's recipe for 8 GPUs.
+# Its published 0.8630 is a mean of per-batch GAPs, and test/gap is pooled over the whole split.
 checkpoint_every_n_steps: 2000  # a checkpoint takes over 1 GB
 data:
   class_path: batchwell.datamodules.YouTube8MDataModule

@@ -130,13 +130,11 @@ def test_an_edited_results_file_is_read_or_left_out(capsys, key):
 
 
 def test_released_runs_are_read(capsys):
-    found = tables(capsys, str(cases.PINS / "runs"))
+    found = tables(capsys, str(cases.PINS / "runs"), str(cases.PINS_0_2 / "runs"))
     rows = {Path(row["runs"][0]).name: (table, row) for table in found for row in table["rows"]}
     assert rows.keys() == cases.RUNS.keys()
     for name, (table, row) in rows.items():
-        assert (
-            row["metrics"][table["metric"]]["mean"] == results(cases.PINS / "runs" / name)["metrics"][table["metric"]]
-        )
+        assert row["metrics"][table["metric"]]["mean"] == results(cases.stored_run(name))["metrics"][table["metric"]]
         assert not table["benchmark"]
     assert rows["vae"][0] is rows["vae-two-layers"][0] is not rows["moe"][0]
     assert rows["vae-two-layers"][1]["settings"]["model.objective"] == "dreg"
@@ -149,6 +147,20 @@ def test_a_released_claim_to_be_the_benchmark_is_not_repeated(capsys):
     (table,) = tables(capsys, ".")
     assert (table["benchmark"], table["published"]) == (False, [])
     assert "test_importance_samples is 1" in table["departures"][0]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "metric", "figures"),
+    [
+        ("AN4", "wer", ["no language model | 0.0760", "and a language model | 0.0740", "and a unigram | 0.0595"]),
+        ("YouTube-8M", "gap", ["a mean of per-batch GAPs | 0.8630"]),
+    ],
+)
+def test_a_published_figure_says_what_it_used(capsys, dataset, metric, figures):
+    protocol = {"dataset": dataset, "release": 2018, "departures": [], "benchmark": True, "versions": {}}
+    Path("results.json").write_text(json.dumps({"metrics": {f"test/{metric}": 0.5}, "protocols": {"test": protocol}}))
+    text = printed(capsys, ".")
+    assert [figure for figure in figures if figure not in text] == []
 
 
 def test_a_users_text_stays_text(capsys):
