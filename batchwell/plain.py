@@ -1,7 +1,8 @@
 """Plain values: the only ones that a checkpoint can hold and still load with `weights_only`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections import UserString
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -9,15 +10,26 @@ import numpy as np
 from torch import Tensor
 
 _LEAVES = (type(None), bool, int, float, str, bytes, Tensor)
+_TEXT = (str, bytes, bytearray, memoryview, UserString)
 
 
 def without_numpy(value: Any) -> Any:
-    """NumPy's scalars as Python's and its arrays as lists, also within lists, tuples and dicts. All else stays."""
+    """NumPy's values as Python's, and any mapping or sequence, such as OmegaConf's, as a dict, list or tuple.
+
+    All else stays.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return without_numpy(value.tolist()) if value.dtype == object else value.tolist()
-    if type(value) is dict:
+    if isinstance(value, Mapping):
         return {without_numpy(key): without_numpy(item) for key, item in value.items()}
-    return type(value)(map(without_numpy, value)) if type(value) in (list, tuple) else value
+    if is_sequence(value):
+        return (tuple if isinstance(value, tuple) else list)(map(without_numpy, value))
+    return value
+
+
+def is_sequence(value: object) -> bool:
+    """Whether a value is a list, a tuple or the like, and no text."""
+    return isinstance(value, Sequence) and not isinstance(value, _TEXT)
 
 
 def to_plain(value: Any, name: str) -> Any:
@@ -32,8 +44,8 @@ def to_plain(value: Any, name: str) -> Any:
         value = dataclasses.asdict(value)
     if isinstance(value, Mapping):
         return {to_plain(key, name): to_plain(item, f"{name}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(to_plain(item, name) for item in value)
+    if is_sequence(value):
+        return (tuple if isinstance(value, tuple) else list)(to_plain(item, name) for item in value)
     raise TypeError(
         f"{name} holds a {type(value).__name__}, but it is saved in checkpoints and must be plain: "
         "numbers, text, None, lists and dicts."
