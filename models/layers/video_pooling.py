@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from batchwell.batch import Ragged
 from batchwell.models.layers.lstm import SequenceLSTM
@@ -100,22 +101,26 @@ class ClassAttention(nn.Module):
         return ((present + 1e-30).log() - (absent + 1e-30).log()).to(frames.dtype)
 
 
-class MaskedBatchNorm(nn.Module):
+class MaskedBatchNorm(_BatchNorm):
     """`BatchNorm1d` over the rows that a mask keeps, without the wait for the device that selecting them would cost.
 
     A single row, as in a last batch of one video, has no variance: the running statistics then stand in, unchanged.
+    Weight averaging recomputes its statistics as it does those of torch's layers. `SyncBatchNorm` cannot replace it.
     """
 
     running_mean: Tensor
     running_var: Tensor
+    num_batches_tracked: Tensor
 
-    def __init__(self, width: int, *, momentum: float = 0.1, eps: float = 1e-5) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
+    def __init__(self, width: int, *, momentum: float | None = 0.1, eps: float = 1e-5) -> None:
+        super().__init__(width, eps, momentum)
         self.register_buffer("running_mean", torch.zeros(width, dtype=torch.float32))
         self.register_buffer("running_var", torch.ones(width, dtype=torch.float32))
-        self.momentum, self.eps = momentum, eps
+        self.register_buffer("num_batches_tracked", torch.tensor(0), persistent=False)  # stored models have none
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # torch's layer would add a `num_batches_tracked` to a state that has none, and then find it unexpected.
+        nn.Module._load_from_state_dict(self, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # In half precision, a running mean would stop short of its target once its steps round to nothing.
@@ -135,8 +140,13 @@ class MaskedBatchNorm(nn.Module):
             count = kept.sum()
             mean = torch.where(count > 1, (values * kept).sum(0) / count, mean)
             variance = torch.where(count > 1, ((values - mean) * kept).square().sum(0) / count, variance)
-            unbiased = variance * (count / (count - 1)).where(count > 1, 1)
-            with torch.no_grad():
-                self.running_mean += self.momentum * (mean - self.running_mean)
-                self.running_var += self.momentum * (unbiased - self.running_var)
+            if self.track_running_stats:
+                self._track(mean.detach(), variance.detach(), count)
         return torch.addcmul(self.bias, values - mean, self.weight * (variance + self.eps).rsqrt()).to(rows.dtype)
+
+    def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+        self.num_batches_tracked += count > 1
+        rate = 1 / self.num_batches_tracked.clamp(min=1) if self.momentum is None else self.momentum
+        unbiased = variance * (count / (count - 1)).where(count > 1, 1)
+        self.running_mean += rate * (mean - self.running_mean)
+        self.running_var += rate * (unbiased - self.running_var)
