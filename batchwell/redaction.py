@@ -39,7 +39,7 @@ _LOGIN = re.compile(
 )
 _PARAMETER = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<value>(?:(?!::)[^\s&#'\"])*[^\s&#'\".,:;)\]}])")
 _ASSIGNMENT = re.compile(
-    r"(?<![\w.?&-])(?P<name>[\w.-]+)(?:=|['\"]: ?)"
+    r"(?<![\w.?&/-])(?P<name>[\w.-]+)(?:=|['\"]: ?)"
     r"(?=(?P<quote>['\"]?)(?P<value>(?<=['\"])[^'\"]+|[^\s'\";,&(){}\[\]]+))"
 )
 
@@ -63,9 +63,7 @@ def drop_hidden(value: Any) -> tuple[Any, list[str]]:
     def without_hidden(item: Any, name: str) -> Any:
         if isinstance(item, str) and HIDDEN in item:
             names.append(name)
-            item = re.sub(rf":?{HIDDEN}@", lambda login: "@" if login[0][0] == ":" else "", item)
-            item = re.sub(rf"(?<=[?&])[\w.-]+={HIDDEN}&", "", item)
-            item = re.sub(rf"[?&][\w.-]+={HIDDEN}", "", item)
+            item = strip_url(item)
             return HIDDEN if HIDDEN in item else item
         if not isinstance(item, Mapping | list | tuple):
             return item
@@ -77,6 +75,13 @@ def drop_hidden(value: Any) -> tuple[Any, list[str]]:
 
     result = without_hidden(value, "")
     return None if result is HIDDEN else result, names
+
+
+def strip_url(url: str) -> str:
+    """A URL without its secrets."""
+    url = re.sub(rf":?{HIDDEN}@", lambda login: "@" if login[0][0] == ":" else "", _redact_urls(url))
+    url = re.sub(rf"(?<=[?&])[\w.-]+={HIDDEN}&", "", url)
+    return re.sub(rf"[?&][\w.-]+={HIDDEN}", "", url)
 
 
 def _redact(value: Any, *, by_name: bool, in_storage_options: bool) -> Any:
@@ -95,19 +100,23 @@ def _redact(value: Any, *, by_name: bool, in_storage_options: bool) -> Any:
         is_storage = in_storage_options or "storage_options" in path
         is_unknown = is_storage and path[-1] not in _HARMLESS_STORAGE_OPTIONS and not isinstance(item, Mapping)
         is_set = item is not None and not isinstance(item, bool) and not (isinstance(item, str) and not item)
-        if is_set and (is_unknown or (by_name and _is_secret_name(path[-1]))):
+        if is_set and (is_unknown or (by_name and _is_secret(path[-1], item))):
             item = HIDDEN
         has_options = by_name and _TABLES_OF_WORDS.isdisjoint(path)
         redacted[redact(key)] = _redact(item, by_name=has_options, in_storage_options=is_storage)
     return redacted
 
 
+def _redact_urls(text: str) -> str:
+    return _PARAMETER.sub(_hide_parameter, _LOGIN.sub(_hide_login, text)) if ":/" in text or "?" in text else text
+
+
 def _redact_text(text: str) -> str:
-    text = _PARAMETER.sub(_hide_parameter, _LOGIN.sub(_hide_login, text)) if ":/" in text or "?" in text else text
+    text = _redact_urls(text)
     end = len(text)
     for match in reversed(list(_ASSIGNMENT.finditer(text))):  # as in a repr or a command line
         is_unset = not match["quote"] and match["value"].lower() in ("none", "null", "true", "false", "...")
-        if _is_secret_name(match["name"]) and not is_unset:
+        if _is_secret(match["name"], match["value"]) and not is_unset:
             text = text[: match.start("value")] + HIDDEN + text[min(match.end("value"), end) :]
             end = match.start("value") + len(HIDDEN)
     return text
@@ -122,15 +131,18 @@ def _hide_login(match: re.Match[str]) -> str:
 
 
 def _hide_parameter(match: re.Match[str]) -> str:
-    is_secret = _is_secret_name(match["name"]) or _words(match["name"])[-1] in _SECRET_PARAMETERS
+    is_secret = _is_secret(match["name"], match["value"]) or _words(match["name"])[-1] in _SECRET_PARAMETERS
     return f"{match['name']}={HIDDEN}" if is_secret else match[0]
 
 
-def _is_secret_name(name: str) -> bool:
-    *_, kind, last = ["", *_words(name)]
+def _is_secret(name: str, value: object) -> bool:
+    *_, kind, last = ["", "", *(word for word in _words(name) if word not in ("header", "value"))]
+    looks_random = (
+        isinstance(value, str) and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])(?!(?:.*_){3})[\w+/=-]{20,}", value) is not None
+    )
     return (
         last in _SECRET_WORDS
-        or (last == "key" and kind in _KINDS_OF_SECRET_KEY)
+        or (last == "key" and (kind in _KINDS_OF_SECRET_KEY or looks_random))
         or (last == "token" and kind not in _KINDS_OF_SYMBOL)
         or (kind, last) == ("connection", "string")
     )

@@ -1,8 +1,9 @@
 """Keeping a datamodule's options in its checkpoints, for `load_from_checkpoint`."""
 
 import inspect
+import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, Self
@@ -11,11 +12,15 @@ import numpy as np
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch import LightningDataModule
 
-from batchwell.plain import to_plain
+from batchwell.plain import is_sequence, to_plain
+from batchwell.redaction import drop_hidden, redact
 from batchwell.transforms.slot import Slot
 
+log = logging.getLogger(__name__)
+
+OPTIONS_VERSION = 1  # it rises when a default changes; version 0.2.0 saved none
+
 _TUNABLE = ("batch_size", "eval_batch_size", "max_frames")  # a Tuner or the user may set these after construction
-_SECRET_WORDS = {"auth", "credentials", "key", "password", "secret", "token"}
 _SCALARS = (type(None), bool, int, float, str, np.generic, PurePath)
 _MAX_ITEMS = 1000
 
@@ -34,14 +39,26 @@ class SavesOptions(LightningDataModule):
         """Sees the arguments as the caller gave them, whatever the subclasses hand on."""
         self = super().__new__(cls)
         arguments = {**dict(zip(_positional_names(cls), args, strict=False)), **kwargs}
-        saved = {}
+        saved: dict[str, Any] = {}
         for name, value in arguments.items():
-            is_secret = isinstance(value, str) and not _SECRET_WORDS.isdisjoint(name.split("_"))
-            if value is None or (_is_setting(value) and not is_secret and name not in cls.unsaved_options):
+            # `redact` takes most keys for the names of fields. Here one is just asked for again.
+            may_be_secret = isinstance(value, str) and name.rpartition("_")[2] == "key"
+            if value is None or (_is_setting(value) and not may_be_secret and name not in cls.unsaved_options):
                 with suppress(TypeError):
-                    saved[name] = to_plain(value, name)
-        self._options = {"options": saved, "unsaved options": [name for name in arguments if name not in saved]}
+                    if drop_hidden(option := redact({name: to_plain(value, name)}))[0]:
+                        saved |= option
+        unsaved = [name for name in arguments if name not in saved]
+        self._options = {"options": saved, "unsaved options": unsaved, "options version": OPTIONS_VERSION}
         return self
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers record of a subclass that calls `save_hyperparameters`."""
+        initial = super().hparams_initial
+        return type(initial)(redact(initial))
+
+    def restore_defaults(self, version: int, given: Collection[str]) -> None:
+        """Gives the options that were not `given` the defaults of an earlier `OPTIONS_VERSION`."""
 
     def state_dict(self) -> dict[str, Any]:
         sizes = {name: to_plain(vars(self)[name], name) for name in _TUNABLE if name in vars(self)}
@@ -56,14 +73,20 @@ class SavesOptions(LightningDataModule):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Makes the datamodule of a run again. `kwargs` replace its options, and must give those that are not saved."""
+        """Makes the datamodule of a run again. `kwargs` replace its options, and must give those that are not saved.
+
+        The secrets in URLs and `storage_options` come from `kwargs`, or else from the environment.
+        """
         start = checkpoint_path.tell() if hasattr(checkpoint_path, "tell") else None
         checkpoint = _load(checkpoint_path, map_location="cpu", weights_only=weights_only)
         if start is not None:
             checkpoint_path.seek(start)
         state = checkpoint.get(cls.__qualname__, {})
+        version = state.get("options version", 0 if "options" in state else OPTIONS_VERSION)
         if cls.CHECKPOINT_HYPER_PARAMS_KEY in checkpoint or hparams_file:  # a subclass uses Lightning's own way
-            state = {}
+            stored = {} if hparams_file else checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
+            redacted = {name: value for name, value in stored.items() if drop_hidden(value)[1]}
+            state = {"options": redacted, "unsaved options": [*redacted.keys() - drop_hidden(redacted)[0].keys()]}
         elif "options" not in state:
             warnings.warn(
                 f"The checkpoint holds no options of a {cls.__name__}, so all that you do not pass are the defaults.",
@@ -74,10 +97,24 @@ class SavesOptions(LightningDataModule):
                 f"A checkpoint cannot hold this run's {' and '.join(missing)}. Pass them again, as in "
                 f"{cls.__name__}.load_from_checkpoint(path, {missing[0]}=...)."
             )
-        options = {**state.get("options", {}), **kwargs}
+        options = _completed(state.get("options", {}), kwargs)
         datamodule = super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, weights_only, **options)
         vars(datamodule).update({name: size for name, size in state.get("sizes", {}).items() if name not in kwargs})
+        if version < OPTIONS_VERSION:
+            datamodule.restore_defaults(version, options)
+            datamodule._options["options version"] = version  # its own checkpoints mean the same
         return datamodule
+
+
+def _completed(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The saved options under the given ones. A mapping that has lost secrets needs only those to be given."""
+    options, hidden = drop_hidden({name: value for name, value in saved.items() if name not in given})
+    if hidden:
+        log.warning("A checkpoint holds no secrets, so the environment must give those of %s.", ", ".join(hidden))
+    for name, value in given.items():
+        kept, lost = drop_hidden(saved.get(name))
+        options[name] = {**kept, **value} if lost and isinstance(kept, dict) and isinstance(value, Mapping) else value
+    return dict(options)
 
 
 def _positional_names(cls: type) -> list[str]:
@@ -95,6 +132,6 @@ def _is_setting(value: Any) -> bool:
     """Whether an argument is a setting, and not an object or a collection of examples."""
     if isinstance(value, Mapping):
         return len(value) <= _MAX_ITEMS and all(isinstance(key, str) and _is_setting(value[key]) for key in value)
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+    if is_sequence(value) or (isinstance(value, np.ndarray) and value.ndim):
         return len(value) <= _MAX_ITEMS and all(isinstance(item, _SCALARS) for item in value)
     return isinstance(value, (*_SCALARS, Slot))

@@ -16,6 +16,7 @@ from batchwell.arguments import one_of
 from batchwell.batch import Batch, Ragged
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.layers.video_pooling import MaskedBatchNorm
 from batchwell.models.metrics.segments import SegmentMetrics
 from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics, best_classes
 from batchwell.models.mixup import mix_examples
@@ -27,7 +28,13 @@ from batchwell.models.video_networks import (
     Widths,
     dequantized,
 )
-from batchwell.models.video_weights import class_ids, read_checkpoint, unwhitening_scale, weights_for_classes
+from batchwell.models.video_weights import (
+    class_ids,
+    name_own_features,
+    read_checkpoint,
+    unwhitening_scale,
+    weights_for_classes,
+)
 from batchwell.quantization import BIAS, MINIMUM
 from batchwell.training.record import load_record, record_of
 
@@ -191,10 +198,21 @@ class VideoClassifier(ReferenceModel):
         more = (batch["rated"], batch["index"]) if isinstance(metrics, SegmentMetrics) else ()
         metrics.update(probabilities, batch["labels"], *more)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        is_synced = stage == "fit" and getattr(getattr(self.attached_trainer, "strategy", None), "_layer_sync", None)
+        if is_synced and any(isinstance(layer, MaskedBatchNorm) for layer in self.modules()):
+            raise ValueError(
+                "sync_batchnorm would replace this network's MaskedBatchNorm by a layer that counts padding. "
+                "Set sync_batchnorm to false: each device then normalises its own batch."
+            )
+
     def on_fit_start(self) -> None:
         if (source := self.hparams["start_from"]) and not record_of(self)["stages"]:
             checkpoint = read_checkpoint(source)
-            old, new = (_meaning(spec) for spec in (checkpoint["batchwell"]["spec"], self.require_spec()))
+            # Version 0.2.0 did not say whose the features were, so only their names can be compared.
+            saved = {"own_features": self.require_spec().get("own_features"), **checkpoint["batchwell"]["spec"]}
+            old, new = _meaning(saved), _meaning(self.require_spec())
             if old != new:
                 raise ValueError(f"The model of start_from was trained on {old}, but the data has {new}.")
             weights = weights_for_classes(checkpoint, class_ids(self.require_spec()))
@@ -263,6 +281,7 @@ class VideoClassifier(ReferenceModel):
         return [optimizer], schedules
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        name_own_features(checkpoint)
         super().on_load_checkpoint(checkpoint)
         self._eigenvalues_missing = False
 
@@ -338,6 +357,8 @@ def _features(spec: Spec) -> list[str]:
 
 def _meaning(spec: Spec) -> str:
     """What the inputs and the class numbers stand for."""
+    if spec.get("own_features"):
+        return f"your own features {_features(spec)} and classes"
     is_2017 = spec.get("protocol", {}).get("release") == 2017
     classes = "AudioSet's" if spec.get("task") == "clips" else f"YouTube-8M's {2017 if is_2017 else 2018}"
     return f"the features {_features(spec)} and {classes} classes"

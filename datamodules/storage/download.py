@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 
 from batchwell.datamodules.storage.retries import tries
 from batchwell.files import write_whole
+from batchwell.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], N
             try:
                 _fetch(mirror, target, verify)
             except (OSError, ValueError) as error:  # the errors of requests are OSErrors
-                failures[mirror.url] = f"{mirror.url}: {failure_reason(error)}"
+                failures[mirror.url] = f"{redact(mirror.url)}: {failure_reason(error)}"
                 if not may_pass(error):
                     pending.remove(mirror)
             else:
@@ -56,7 +57,7 @@ def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], N
 def _fetch(mirror: Mirror, target: Path, verify: Callable[[Path], None]) -> None:
     import pooch
 
-    log.info("Downloading %s", mirror.url)
+    log.info("Downloading %s", redact(mirror.url))
     with write_whole(target) as partial:
         if mirror.url.startswith("file:"):
             shutil.copyfile(url2pathname(urlsplit(mirror.url).path), partial)
@@ -86,7 +87,9 @@ def failure_reason(error: Exception) -> str:
     from requests import HTTPError, RequestException
 
     if isinstance(error, HTTPError) and error.response is not None:
+        if error.response.status_code == 401:
+            return "HTTP 401 (a run saves no login: give it in the URL or in ~/.netrc)"
         return f"HTTP {error.response.status_code}"
     if isinstance(error, RequestException):
         return f"no connection, or a broken one ({type(error).__name__})"
-    return str(error) if isinstance(error, OSError) else "what it served is not the published file"
+    return str(redact(str(error))) if isinstance(error, OSError) else "what it served is not the published file"

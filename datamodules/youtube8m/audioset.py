@@ -33,6 +33,7 @@ class AudioSetDataModule(YouTube8MDataModule):
     """
 
     dataset_name = "AudioSet"
+    published_frame_limit = None
     task = "clips"
     vocabulary_names = ("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv")
     ways_to_get_shards = f"They are in {_ARCHIVE}"
@@ -63,7 +64,7 @@ class AudioSetDataModule(YouTube8MDataModule):
     def describe(self) -> dict[str, Any]:
         described = super().describe()
         for of_youtube8m in ("level", "release", "features", "num_segments"):
-            del described["protocol"][of_youtube8m]
+            described["protocol"].pop(of_youtube8m, None)
         return described
 
     def _root(self) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +28,7 @@ from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.ranges import Storage, is_url
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
 from batchwell.datamodules.youtube8m.shards import find_shards, locate
-from batchwell.datamodules.youtube8m.split_index import SplitIndex
+from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
 from batchwell.plain import without_numpy
 from batchwell.transforms.compose import Transform
@@ -70,13 +70,13 @@ class YouTube8MDataModule(BaseDataModule):
         test_files: The same for testing; by default the validation split.
         predict_files: The same for predicting.
         features: The features to read, such as `["audio"]`, or a mapping of their names to their widths. By default
-            `rgb` and `audio`. Each becomes a field.
-        num_classes: 3,862 since 2018, and 4,716 for the 2017 release.
+            `rgb` and `audio`. Each becomes a field. Other names or widths, and frames of floats, are your own features.
+        num_classes: By default the release's: 3,862 since 2018, and 4,716 in 2017. Your own features need it.
         dequantize: Whether frames become floats. If not, they stay uint8, as NeXtVLAD takes them.
         num_segments: Draw one frame from each of this many equal parts of a video, as AttentionCluster does. The draw
             is fresh each training epoch, and fixed in evaluation.
         pad: Whether frames are padded. If not, they are `Ragged`.
-        frame_limit: Longer videos are cut to this many frames.
+        frame_limit: Longer videos are cut to this many frames. By default only YouTube-8M's features are cut, at 300.
         vocabulary: The CSV file of class names; by default `vocabulary.csv` or `.csv.gz` in `data_dir`, if it is there.
         classes: Keep only these classes, by number or name. `labels` then has one column for each, in this order.
         keep_negatives: Whether videos that have none of `classes` stay.
@@ -89,10 +89,10 @@ class YouTube8MDataModule(BaseDataModule):
     """
 
     default_batch_size = 128
-    unsaved_options = ("storage_options",)
     scored_fields: tuple[str, ...] = ("labels",)
     compares_test_in_fit = True
     dataset_name = "YouTube-8M"
+    published_frame_limit: int | None = _PUBLISHED_FRAME_LIMIT
     task = "videos"  # tells a model which benchmark's scores to take
     vocabulary_names: tuple[str, ...] = ("vocabulary.csv", "vocabulary.csv.gz")
     ways_to_get_shards = (
@@ -109,11 +109,11 @@ class YouTube8MDataModule(BaseDataModule):
         test_files: Files = None,
         predict_files: Files = "test*",
         features: list[str] | dict[str, int] | None = None,
-        num_classes: int = 3862,
+        num_classes: int | None = None,
         dequantize: bool = True,
         num_segments: int | None = None,
         pad: bool = True,
-        frame_limit: int = _PUBLISHED_FRAME_LIMIT,
+        frame_limit: int | None = None,
         vocabulary: str | Path | None = None,
         classes: list[int | str] | None = None,
         keep_negatives: bool = False,
@@ -125,28 +125,31 @@ class YouTube8MDataModule(BaseDataModule):
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
-        named = str(data_dir or os.environ.get("BATCHWELL_DATA", ""))
+        self.storage = Storage(storage_options)
+        named = self._without_secrets(str(data_dir or os.environ.get("BATCHWELL_DATA", "")))
         self.data_dir = named if is_url(named) else str(data_folder(data_dir))
         if not 0 <= val_share < 1:
             raise ValueError(f"val_share must be from 0 to below 1, but got {val_share}.")
         if val_share and val_files:
             raise ValueError("val_share holds validation out of training. Set val_files to null, or val_share to 0.")
         self.val_share = float(val_share)
-        validation = file_entries(train_files if self.val_share else val_files)
-        self.files: dict[Split, list[str]] = {
-            "train": file_entries(train_files),
+        validation = train_files if self.val_share else val_files
+        files: dict[Split, Files] = {
+            "train": train_files,
             "val": validation,
-            "test": validation if test_files is None else file_entries(test_files),
-            "predict": file_entries(predict_files),
+            "test": validation if test_files is None else test_files,
+            "predict": predict_files,
         }
+        self.files = {split: [*map(self._without_secrets, file_entries(each))] for split, each in files.items()}
         self._held_out = {"val", *(["test"] if test_files is None else [])}
         self.wanted = wanted_features(features)
-        self.num_classes = whole_number("num_classes", num_classes)
+        self._given_classes = None if num_classes is None else whole_number("num_classes", num_classes)
+        self._published_classes = _PUBLISHED_CLASSES[2018]  # until the records tell their release
         self.dequantize = dequantize
         self.num_segments = None if num_segments is None else whole_number("num_segments", num_segments)
         self.pad = pad
-        self.frame_limit = whole_number("frame_limit", frame_limit)
-        self.vocabulary = vocabulary
+        self.frame_limit = None if frame_limit is None else whole_number("frame_limit", frame_limit)
+        self.vocabulary = self._without_secrets(vocabulary) if isinstance(vocabulary, str) else vocabulary
         self.classes = [classes] if isinstance(classes, int | str) else without_numpy(classes)
         self.keep_negatives = keep_negatives
         self.sampling = one_of("sampling", sampling, get_args(Sampling))
@@ -155,8 +158,16 @@ class YouTube8MDataModule(BaseDataModule):
         if sample_weights is not None and sampling == "balanced":
             raise ValueError("sample_weights and sampling='balanced' both weight the examples. Give one of them.")
         self.skip_corrupt = skip_corrupt
-        self.storage = Storage(storage_options)
         self.shuffle_window = None if shuffle_window is None else whole_number("shuffle_window", shuffle_window)
+
+    @property
+    def num_classes(self) -> int:
+        """What the stored class numbers stay below."""
+        return self._given_classes or self._published_classes
+
+    @num_classes.setter
+    def num_classes(self, count: int) -> None:
+        self._given_classes = count
 
     @cached_property
     def class_names(self) -> list[str] | None:
@@ -191,6 +202,12 @@ class YouTube8MDataModule(BaseDataModule):
             raise ValueError(
                 f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
             )
+        if self._given_classes is None and not index.layout.is_published:
+            raise ValueError(
+                f"The {split} split has features of your own ({index.layout.describe()}), so the number of classes is "
+                "not known. Set num_classes."
+            )
+        self._published_classes = _PUBLISHED_CLASSES[min(index.kind.release, 2018)]
         faults.warn_of_losses(split, index)
         if split == "train" and self.shuffle_window:
             index.read_whole_shards(self.shuffle_window)
@@ -236,15 +253,18 @@ class YouTube8MDataModule(BaseDataModule):
             "shuffle_window": self.shuffle_window,
         }
         protocol = {
-            "dataset": self.dataset_name,
+            "dataset": "own features" if self._has_own_features else self.dataset_name,
             **self._kind()._asdict(),
             "num_classes": self._num_columns,
             "num_segments": self.num_segments,
             **{name: value for name, value in choices.items() if value},
             "departures": self._departures(self._kind()),
         }
+        if self._has_own_features:
+            del protocol["release"]
         return {
             "task": self.task,
+            "own_features": self._has_own_features,
             "features": list(self.wanted),
             "num_classes": self._num_columns,
             "class_names": self.class_names,
@@ -254,7 +274,19 @@ class YouTube8MDataModule(BaseDataModule):
         }
 
     def resume_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("num_segments", "frame_limit", "dequantize")}
+        limit, index = self.frame_limit, self.indexes.get("train")
+        # Where a cut at 300 changes nothing, it counts as made: runs of version 0.2.0 always had one, and can resume.
+        if limit is None and (
+            index is None or self._frame_limit(index) or not index.has_video_over(_PUBLISHED_FRAME_LIMIT)
+        ):
+            limit = _PUBLISHED_FRAME_LIMIT
+        return {"num_segments": self.num_segments, "frame_limit": limit, "dequantize": self.dequantize}
+
+    def restore_defaults(self, version: int, given: Collection[str]) -> None:
+        if "num_classes" not in given:
+            self.num_classes = self._given_classes or _PUBLISHED_CLASSES[2018]
+        if "frame_limit" not in given:
+            self.frame_limit = self.frame_limit or _PUBLISHED_FRAME_LIMIT
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_videos(batch, figure, list(self.wanted), self.class_names)
@@ -268,7 +300,7 @@ class YouTube8MDataModule(BaseDataModule):
         return self._drops_negatives(split) or (split == "train" and self.sampling == "balanced")
 
     def _catalog(self, index: SplitIndex) -> Catalog:
-        return Catalog(index, self.frame_limit)
+        return Catalog(index, self._frame_limit(index) or ALL_FRAMES)
 
     def _dataset(self, split: Split, index: SplitIndex, videos: Indices) -> VideoDataset:
         num_classes = None if split == "predict" else self.num_classes
@@ -285,8 +317,6 @@ class YouTube8MDataModule(BaseDataModule):
         return [size] if size else []
 
     def _release_departures(self, kind: RecordKind) -> list[str]:
-        if self.wanted.keys() - PUBLISHED_FEATURES.keys():
-            return [f"The features {list(self.wanted)} are not the benchmark's."]
         if kind.release not in _PUBLISHED_VIDEOS:
             return ["These are the 2019 segment files, read as whole videos without their ratings."]
         if self.num_classes != (published := _PUBLISHED_CLASSES[kind.release]):
@@ -301,6 +331,17 @@ class YouTube8MDataModule(BaseDataModule):
     @property
     def _num_columns(self) -> int:
         return len(self.class_ids) if self.class_ids else self.num_classes
+
+    @property
+    def _has_own_features(self) -> bool:
+        return not all(index.layout.is_published for index in self.indexes.values())
+
+    def _frame_limit(self, index: SplitIndex) -> int | None:
+        return self.frame_limit or (self.published_frame_limit if index.layout.is_published else None)
+
+    def _without_secrets(self, entry: str) -> str:
+        location = entry.removeprefix("!")
+        return entry.removesuffix(location) + self.storage.credentials.strip(location)
 
     def _drops_negatives(self, split: Split) -> bool:
         return self.classes is not None and not self.keep_negatives and split != "predict"
@@ -337,18 +378,25 @@ class YouTube8MDataModule(BaseDataModule):
         return faults.shared_kind(self.indexes)
 
     def _departures(self, kind: RecordKind) -> list[str]:
-        departures = ["The data is synthetic."] if kind.synthetic else self._release_departures(kind)
-        if kind.level == "frame" and self.frame_limit != _PUBLISHED_FRAME_LIMIT:
-            departures.append(f"Videos are cut at {self.frame_limit} frames, not at {_PUBLISHED_FRAME_LIMIT}.")
+        if self._has_own_features:
+            departures, published = [f"The features {list(self.wanted)} are not the benchmark's."], None
+        else:
+            departures = ["The data is synthetic."] if kind.synthetic else self._release_departures(kind)
+            published = self.published_frame_limit
+        if kind.level == "frame" and (limit := self.frame_limit) and limit != published:
+            if published:
+                departures.append(f"Videos are cut at {limit} frames, not at {published}.")
+            elif any(index.has_video_over(limit) for index in self.indexes.values()):
+                departures.append(f"Videos are cut at {limit} frames.")
         if self.classes is not None:
             departures.append(f"classes keeps {len(self.classes):,} of the {self.num_classes:,} classes.")
         return departures
 
     def _split_departures(self, split: Split, index: SplitIndex) -> list[str]:
-        departures = []
+        departures, is_published = [], not (self._kind().synthetic or self._has_own_features)
         if self.val_share and split in self._held_out:
             departures.append(f"The {split} split is held out of the training files, and is no published one.")
-        elif not self._kind().synthetic and (sizes := self._published_sizes(split)) and len(index) not in sizes:
+        elif is_published and (sizes := self._published_sizes(split)) and len(index) not in sizes:
             published = " or ".join(f"{size:,}" for size in sizes)
             departures.append(f"The {split} split has {len(index):,} {self.task}, the benchmark {published}.")
         departures += faults.shard_departures(split, index)

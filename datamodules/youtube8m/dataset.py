@@ -90,7 +90,7 @@ class VideoDataset(BatchDataset):
         if len(wrong := np.flatnonzero((classes < 0) | (classes >= self.num_classes))):
             raise ValueError(
                 f"{self.index.place(videos[wrong[0]])}: label {classes[wrong[0]]} is outside 0 to "
-                f"{self.num_classes - 1}. Set num_classes: YouTube-8M has 4716 in 2017 and 3862 since."
+                f"{self.num_classes - 1}. Set num_classes to the number of classes in the data."
             )
         if self.class_ids is None:
             return classes

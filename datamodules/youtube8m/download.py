@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from batchwell.arguments import one_of, whole_number
 from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, may_pass
 from batchwell.datamodules.storage.retries import tries
+from batchwell.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def download_youtube8m(
     if not 0 < share <= 1:
         raise ValueError(f"share must be above 0 and at most 1, but got {share}.")
     if mirror not in _MIRRORS and not mirror.startswith(("http://", "https://")):
-        raise ValueError(f"mirror must be {', '.join(_MIRRORS)} or a URL, but got {mirror!r}.")
+        raise ValueError(f"mirror must be {', '.join(_MIRRORS)} or a URL, but got {redact(mirror)!r}.")
     whole_number("num_threads", num_threads)
     hosts = (f"{_STORAGE}/data.yt8m.org", f"{_STORAGE}/{mirror}.data.yt8m.org")
     plan_host, shard_host = hosts if mirror in _MIRRORS else [mirror.rstrip("/")] * 2
@@ -98,28 +99,31 @@ def _read_plan(url: str, split: str, release: int) -> dict[int, tuple[str, str]]
         response.raise_for_status()
         return response
 
+    shown, failure = redact(url), None
     try:
         response = _with_retries(fetch)
     except OSError as error:
-        raise OSError(f"Cannot fetch the download plan {url}: {failure_reason(error)}.") from error
+        failure = failure_reason(error)
+    if failure:  # raised out here, since the error of requests quotes the URL's password
+        raise OSError(f"Cannot fetch the download plan {shown}: {failure}.")
     try:
         files = dict(response.json()["files"])
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"{url} is no download plan: expected JSON with the entry 'files'.") from error
+        raise ValueError(f"{shown} is no download plan: expected JSON with the entry 'files'.") from error
     characters, plan = _CODE_CHARACTERS + "-_" * (release == 2017), dict[int, tuple[str, str]]()
     pattern = re.compile(rf"{split}(?:([{re.escape(characters)}]{{2}})|([0-9]{{4}}))\.tfrecord")
     for name, md5 in files.items():
         if not (match := pattern.fullmatch(str(name))) or not re.fullmatch("[0-9a-fA-F]{32}", str(md5)):
             raise ValueError(
-                f"The plan {url} lists {name!r:.80}; expected a name such as {split}aA.tfrecord and its MD5."
+                f"The plan {shown} lists {name!r:.80}; expected a name such as {split}aA.tfrecord and its MD5."
             )
         code = match[1]
         number = characters.index(code[0]) * len(characters) + characters.index(code[1]) if code else int(match[2])
         if number in plan:
-            raise ValueError(f"The plan {url} lists shard {number} twice, as {plan[number][0]} and {name}.")
+            raise ValueError(f"The plan {shown} lists shard {number} twice, as {plan[number][0]} and {name}.")
         plan[number] = (name, md5.lower())
     if not plan:
-        raise ValueError(f"The plan {url} lists no shard.")
+        raise ValueError(f"The plan {shown} lists no shard.")
     return plan
 
 
@@ -179,7 +183,7 @@ def _fetch(shard: _Shard, advance: Callable[[int], object], stop: threading.Even
             _with_retries(attempt)
     except (OSError, ValueError) as error:
         stop.set()
-        return f"{shard.url}: {failure_reason(error)}"
+        return f"{redact(shard.url)}: {failure_reason(error)}"
     return None
 
 

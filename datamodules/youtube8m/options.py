@@ -21,6 +21,7 @@ class ShardOptions(LoaderOptions, total=False):
     Args:
         dequantize: Whether frames of bytes become floats.
         pad: Whether frames are padded. If not, they are `Ragged`.
+        frame_limit: Longer videos are cut to this many frames. By default only YouTube-8M's features are cut, at 300.
         vocabulary: The CSV file of class names, if it is not the usual one in `data_dir`.
         classes: Keep only these classes, by number or name.
         keep_negatives: Whether examples that have none of `classes` stay.
@@ -33,6 +34,7 @@ class ShardOptions(LoaderOptions, total=False):
 
     dequantize: bool
     pad: bool
+    frame_limit: int | None
     vocabulary: str | Path | None
     classes: list[int | str] | None
     keep_negatives: bool

@@ -13,12 +13,14 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import fsspec
 
 from batchwell.datamodules.storage.retries import MAX_TRIES, tries
+from batchwell.datamodules.youtube8m.credentials import WAYS_TO_GIVE_CREDENTIALS, Credentials
 from batchwell.extras import import_extra
+from batchwell.plain import without_numpy
+from batchwell.redaction import redact
 
 REQUESTS_IN_FLIGHT = 32
 
@@ -43,14 +45,16 @@ class Storage:
 
     Args:
         options: Keyword arguments for the fsspec file system.
+        credentials: The secrets of its URLs, each of which must first go through `credentials.strip`.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
-        self.options = dict(options or {})
+    def __init__(self, options: Mapping[str, Any] | None = None, credentials: Credentials | None = None) -> None:
+        self.options: dict[str, Any] = without_numpy(options or {})
+        self.credentials = credentials or Credentials()
         self._file_systems: dict[tuple[int, str, str], Any] = {}
 
-    def __reduce__(self) -> tuple[type["Storage"], tuple[dict[str, Any]]]:
-        return Storage, (self.options,)
+    def __reduce__(self) -> tuple[type["Storage"], tuple[dict[str, Any], Credentials]]:
+        return Storage, (self.options, self.credentials)
 
     def info(self, location: str) -> dict[str, Any] | None:
         """A file's or folder's `type`, `size` and marks of change, or None if there is none."""
@@ -63,7 +67,7 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return None
         kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
-        return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns}
+        return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns, "created": status.st_ctime_ns}
 
     def glob(self, pattern: str) -> dict[str, dict[str, Any] | None]:
         """Each match with its `info`, which is None for a broken link."""
@@ -134,25 +138,27 @@ class Storage:
         system = self._file_system(url)
         for _ in tries(_FIRST_WAIT_SECONDS):
             try:
-                return action(system, system._strip_protocol(url))
+                return action(system, system._strip_protocol(self.credentials.signed(url)))
             except Exception as error:  # each file system has exceptions of its own
                 # fsspec reports any failure of HTTP as a missing file, with the true one as its cause.
-                failure = error.__cause__ if url.startswith("http") and error.__cause__ else error
-                if (status := getattr(failure, "status", None)) in (401, 403):
-                    raise PermissionError(f"Cannot read {url}: access is forbidden (HTTP {status}).") from error
-                if status == 404 or isinstance(failure, FileNotFoundError | PermissionError):
-                    kind = PermissionError if isinstance(failure, PermissionError) else FileNotFoundError
-                    raise kind(f"Cannot read {url}: {error}") from error
-        raise OSError(
-            f"Cannot read {url} after {MAX_TRIES} tries: {failure}. Check the connection and storage_options."
-        ) from failure
+                failure = error.__cause__ if "http" in url.partition("://")[0] and error.__cause__ else error
+            # Raised out here, our errors have no cause that could quote a secret.
+            status, reason = getattr(failure, "status", None), redact(f"{type(failure).__name__}: {failure}")
+            if status in (401, 403):
+                raise PermissionError(
+                    f"Cannot read {url}: access is forbidden (HTTP {status}). {WAYS_TO_GIVE_CREDENTIALS}."
+                )
+            if isinstance(failure, PermissionError) or type(failure).__name__.endswith("CredentialsError"):
+                raise PermissionError(f"Cannot read {url}: {reason.rstrip('.')}. {WAYS_TO_GIVE_CREDENTIALS}.")
+            if status == 404 or isinstance(failure, FileNotFoundError):
+                raise FileNotFoundError(f"Cannot read {url}: {reason}")
+        raise OSError(f"Cannot read {url} after {MAX_TRIES} tries: {reason}. Check the connection and storage_options.")
 
     def _file_system(self, url: str) -> Any:
-        parts = urlsplit(url)
-        key = (os.getpid(), parts.scheme, parts.netloc)  # connections do not survive a fork
+        key = (os.getpid(), *self.credentials.account(url))  # connections do not survive a fork
         if key not in self._file_systems:
-            options = {"use_listings_cache": False, **self.options}
-            if parts.scheme in ("s3", "s3a"):
+            url, options = self.credentials.connection(url, {"use_listings_cache": False, **self.options})
+            if url.lower().startswith(("s3://", "s3a://")):
                 import_extra("s3fs", "s3")
                 # botocore's default of 10 connections would hold the requests back.
                 pool_size = {"max_pool_connections": 2 * REQUESTS_IN_FLIGHT}

@@ -62,6 +62,14 @@ class Layout(NamedTuple):
     def level(self) -> Level:
         return "frame" if all(feature.has_frames for feature in self.fields.values()) else "video"
 
+    @property
+    def is_published(self) -> bool:
+        """Whether each feature has the name, width and form of one of Google's, and so is not the user's own."""
+        widths = dict(PUBLISHED_FEATURES.values())
+        return all(
+            widths.get(name) == width and form != Form.FLOAT_FRAMES for name, (_, form, width) in self.fields.items()
+        )
+
     def describe(self) -> str:
         return ", ".join(
             f"{key} as {width} {'bytes' if form == Form.BYTE_FRAMES else 'floats'}"

@@ -15,7 +15,7 @@ from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
 from batchwell.datamodules.youtube8m.options import Files, ShardOptions, class_numbers
 from batchwell.datamodules.youtube8m.records import RecordKind
 from batchwell.datamodules.youtube8m.segment_dataset import RATINGS, SegmentDataset
-from batchwell.datamodules.youtube8m.split_index import SplitIndex
+from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import read_classes
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
         test_files: The files that are scored; by default the validation split.
         predict_files: The files to predict.
         features: The features to read; by default `rgb` and `audio`.
-        num_classes: What the stored class numbers stay below.
+        num_classes: What the stored class numbers stay below: by default 3,862. Your own features need it.
     """
 
     dataset_name = "YouTube-8M Segments"
@@ -61,7 +61,7 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
         test_files: Files = None,
         predict_files: Files = "test*",
         features: list[str] | dict[str, int] | None = None,
-        num_classes: int = 3862,
+        num_classes: int | None = None,
         **options: Unpack[ShardOptions],
     ) -> None:
         super().__init__(
@@ -100,7 +100,7 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
         return True
 
     def _catalog(self, index: SplitIndex) -> Catalog:
-        return Catalog(index, self.frame_limit, RATINGS)
+        return Catalog(index, self._frame_limit(index) or ALL_FRAMES, RATINGS)
 
     def _dataset(self, split: Split, index: SplitIndex, videos: Indices) -> SegmentDataset:
         catalog, num_classes = self._catalog(index), None if split == "predict" else self.num_classes
@@ -110,7 +110,7 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
             raise ValueError(
                 f"The videos of the {split} split have no segment labels. Only the 2019 validate shards have them."
             )
-        if not self.class_ids and not self.datasets:
+        if not self.class_ids and not self.datasets and index.layout.is_published:
             log.warning("There is no %s in data_dir, so labels has a column for every class.", _CLASS_LIST)
         if num_classes and self.classes is None and self.class_ids:
             unlisted = np.setdiff1d(catalog.numbers("segment_labels")[0], self.class_ids)

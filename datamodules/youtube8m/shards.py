@@ -13,6 +13,7 @@ from fsspec.utils import infer_compression
 
 from batchwell.datamodules.formats.text import read_lines
 from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
+from batchwell.redaction import redact
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", *PICKLE_SUFFIXES)
@@ -62,10 +63,12 @@ def find_shards(storage: Storage, root: str, entries: Sequence[str]) -> list[Sha
         if entry.startswith("!"):
             excluded = {shard.location for shard in find_shards(storage, root, [entry[1:]])}
             if excluded.isdisjoint(shard.location for shard in shards):
-                raise ValueError(f"{entry} excludes none of the shards before it. Put it after those, or correct it.")
+                raise ValueError(
+                    f"{redact(entry)} excludes none of the shards before it. Put it after those, or correct it."
+                )
             shards = [shard for shard in shards if shard.location not in excluded]
             continue
-        location = locate(root, entry)
+        location = storage.credentials.strip(locate(root, entry))
         info = storage.info(location) if "*" not in entry else None
         if info is None:
             shards += _matches(storage, locate(glob.escape(root), entry), location)
@@ -78,7 +81,7 @@ def find_shards(storage: Storage, root: str, entries: Sequence[str]) -> list[Sha
     if twice := _first_repeat((shard.location, shard.location) for shard in shards):
         raise ValueError(f"{twice[0]} is named twice in one split, which would repeat its videos. Name it once.")
     if not shards:
-        raise ValueError(f"The entries {list(entries)} exclude every shard.")
+        raise ValueError(f"The entries {redact(list(entries))} exclude every shard.")
     return shards
 
 
@@ -90,6 +93,8 @@ def lost_files_to_case(locations: Sequence[str]) -> bool:
 
 def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = True) -> list[Shard]:
     found = dict(sorted(storage.glob(pattern).items()))
+    for name in found:
+        _refuse_added_chain(name, pattern, f"The listing of {shown}")
     shards = [_shard(name, info) for name, info in found.items() if _stem_and_suffix(name)[1] in SHARD_SUFFIXES]
     folders = [name for name, info in found.items() if info and info["type"] == "directory"]
     for folder in folders if descends and not shards else ():
@@ -109,7 +114,11 @@ def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = Tru
 
 def _listed(storage: Storage, root: str, file_list: Shard) -> list[Shard]:
     with storage.local_copy(file_list.location, file_list.size) as path:
-        lines = [(number, locate(root, line)) for number, line in read_lines(path)]
+        lines = [(number, storage.credentials.strip(locate(root, line))) for number, line in read_lines(path)]
+    for number, location in lines:
+        _refuse_added_chain(
+            location, root if location.startswith(root) else "", f"{file_list.location}, line {number},"
+        )
     if not lines:
         raise ValueError(f"The file list {file_list.location} is empty; expected one shard per line.")
     with ThreadPoolExecutor(REQUESTS_IN_FLIGHT if is_url(lines[0][1]) else 1) as pool:
@@ -122,12 +131,21 @@ def _listed(storage: Storage, root: str, file_list: Shard) -> list[Shard]:
     return shards
 
 
+def _refuse_added_chain(location: str, given: str, source: str) -> None:
+    """A chain such as `simplecache::URL` sets up file systems that write to disk, which is not for data to decide."""
+    if is_url(location) and location.count("::") > given.count("::"):
+        raise ValueError(f"{source} names the chained URL {location}. Only the options may have '::' in a URL.")
+
+
 def _shard(location: str, info: dict[str, Any] | None) -> Shard:
     if info is None or info["type"] == "directory":
         raise OSError(f"{location} is named like a shard, but is a folder or a broken link.")
     if info["size"] is None:
         raise OSError(f"The server gives no size for {location}, so it cannot be read by ranges. Download it first.")
-    return Shard(location, int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if key in info), ""))
+    version = next((str(info[key]) for key in _VERSION_KEYS if key in info), "")
+    if "created" in info:  # a local file's change time, which `cp -p` cannot preserve
+        version += f" {info['created']}"
+    return Shard(location, int(info["size"]), version)
 
 
 def _stem_and_suffix(location: str) -> tuple[str, str]:

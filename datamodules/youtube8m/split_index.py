@@ -22,13 +22,16 @@ from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, 
 from batchwell.datamodules.youtube8m.records import Layout, RecordKind, Wanted
 from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
 from batchwell.datamodules.youtube8m.shards import Shard, lost_files_to_case
+from batchwell.datamodules.youtube8m.tfrecord import MAX_PAYLOAD_BYTES
 from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
 
 SPLIT_VERSION = 3
+ALL_FRAMES = MAX_PAYLOAD_BYTES  # no record has more
 
 _VIDEOS_TO_FIND_A_LABEL = 256
+_VIDEOS_TO_FIND_THE_LONGEST = 4
 
 
 class SplitIndex:
@@ -127,6 +130,17 @@ class SplitIndex:
     @cached_property
     def lost_files_to_case(self) -> bool:
         return lost_files_to_case([shard.shard.location for shard in self.shards])
+
+    def has_video_over(self, num_frames: int) -> bool:
+        """Whether one of the largest records has more frames than this."""
+        least_bytes = num_frames * sum(feature.width for feature in self.layout.fields.values())
+        could_have = self.layout.level == "frame" and self._records.array["size"].max() > least_bytes
+        return bool(could_have and self._most_frames > num_frames)
+
+    @cached_property
+    def _most_frames(self) -> int:
+        largest = np.argsort(self._records.array["size"])[-_VIDEOS_TO_FIND_THE_LONGEST:]
+        return int(self.read(largest, ALL_FRAMES)[next(iter(self.layout.fields))].lengths.max())
 
     def example_keys(self) -> Keys:
         """Each video's key, by its place in its shard. A shard is known by its first record, wherever it lies."""

@@ -1,6 +1,7 @@
 """Naming a split's files, and the vocabulary, as people do."""
 
 import gzip
+import os
 import pickle
 
 import pytest
@@ -122,3 +123,15 @@ def test_a_bad_vocabulary_names_the_cause(tmp_path, text, message):
     (tmp_path / "v.csv").write_bytes(text)
     with pytest.raises(ValueError, match=message):
         read_vocabulary(tmp_path / "v.csv", 4)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_shard_replaced_by_one_of_the_same_size_and_date_is_read_anew(tmp_path, scheme):
+    path = tmp_path / "train0.pkl"
+    for prefix in "ab":
+        path.write_bytes(pickle.dumps([paddle_entry(video) for video in made_up_videos(2, prefix=prefix)]))
+        os.utime(path, (1_700_000_000, 1_700_000_000))
+        dataset = opened(f"{scheme}{tmp_path}").train_dataset
+        assert dataset[0]["id"] == f"{prefix}0"
+    path.chmod(0o600)
+    assert opened(f"{scheme}{tmp_path}").train_dataset.fingerprint == dataset.fingerprint

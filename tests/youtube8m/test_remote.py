@@ -80,7 +80,7 @@ def bucket(tmp_path_factory):
         # Without botocore's own retries, the counts below are batchwell's.
         options = {"endpoint_url": endpoint, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
         gateway.open = lambda root=URL, **more: opened(root, storage_options=options, **more)
-        gateway.folder = folder
+        gateway.folder, gateway.endpoint = folder, endpoint
         yield gateway
         client.close()
     server.shutdown()
@@ -158,3 +158,10 @@ def test_file_lists_pickles_and_vocabularies_may_be_remote(bucket, tmp_path):
 def test_a_wrong_prefix_is_named(bucket):
     with pytest.raises(FileNotFoundError, match=f"{URL}/nowhere/train"):
         bucket.open(f"{URL}/nowhere")
+
+
+def test_missing_credentials_are_asked_for_at_once(bucket, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(PermissionError, match=r"Unable to locate credentials.*AWS_SECRET_ACCESS_KEY"):
+        opened(URL, storage_options={"endpoint_url": bucket.endpoint, "skip_instance_cache": True})

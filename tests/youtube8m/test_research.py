@@ -46,7 +46,8 @@ def own(tmp_path):
 def test_written_features_are_read_back(tmp_path, shape, dtype):
     videos = list(own_videos(9, shape, dtype))
     assert len(write_shards(tmp_path, iter(videos), split="validate", videos_per_shard=4)) == 3
-    data = opened(tmp_path, "validate", val_files="validate*", features={"é": 2, "pose": 6}, dequantize=False)
+    options = {"features": {"é": 2, "pose": 6}, "num_classes": 2, "dequantize": False}
+    data = opened(tmp_path, "validate", val_files="validate*", **options)
     (batch,) = data.val_dataloader()
     assert batch["id"] == [video["id"] for video in videos]
     for name in ("pose", "é"):
@@ -252,9 +253,9 @@ def test_skip_corrupt_finds_nan_in_any_frame_and_val_share_does_not_shift(tmp_pa
     frames[1, 2, 0] = np.nan
     write_shard(tmp_path / "train0.tfrecord", [serialize_video("v", [0], {"x": each}) for each in frames])
     with pytest.warns(UserWarning, match="holds NaN"):
-        assert len(opened(tmp_path, features=["x"], skip_corrupt=True).train_dataset) == 2
+        assert len(opened(tmp_path, features=["x"], num_classes=3, skip_corrupt=True).train_dataset) == 2
     with pytest.warns(UserWarning, match="holds NaN"), pytest.raises(ValueError, match="skipped record shifts"):
-        opened(tmp_path, features=["x"], skip_corrupt=True, val_share=0.5)
+        opened(tmp_path, features=["x"], num_classes=3, skip_corrupt=True, val_share=0.5)
     with pytest.raises(ValueError, match="Set val_files to null"):
         YouTube8MDataModule(val_share=0.5)
 

@@ -1,5 +1,6 @@
 """A loopback web server with listings and ranges, whose requests can be made to fail."""
 
+import base64
 import re
 import threading
 from contextlib import contextmanager, suppress
@@ -19,6 +20,10 @@ class Handler(SimpleHTTPRequestHandler):
         self.server.requests.append((self.command, self.path, self.headers["Range"]))
         pending = self.server.faults.get((self.command, self.path))
         self.fault = pending.pop(0) if pending else None
+        login = base64.b64decode((self.headers["Authorization"] or "").removeprefix("Basic ")).decode()
+        self.server.logins.add(login)
+        if self.server.secret and self.server.secret not in (login, self.path.partition("?sig=")[2]):
+            self.fault = 401
         with suppress(ConnectionError):
             self.send_error(self.fault) if isinstance(self.fault, int) else send()
 
@@ -40,9 +45,13 @@ class Handler(SimpleHTTPRequestHandler):
 
 @contextmanager
 def serve(folder):
-    """`faults[method, path]` lists what goes wrong next: a status, "cut", "altered", or "whole" to ignore a range."""
+    """`faults[method, path]` lists what goes wrong next: a status, "cut", "altered", or "whole" to ignore a range.
+
+    With a `secret`, a request needs that as its login or its parameter `sig`. `logins` collects those that were sent.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         server.faults, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.secret, server.logins = None, set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
