@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from batchwell.configs import shipped_configs
+from batchwell.redaction import redact
 
 __all__ = ["main"]
 
@@ -83,13 +84,13 @@ def _help() -> str:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    sys.stderr.write(f"batchwell: error: {message}\n")
+    sys.stderr.write(f"batchwell: error: {redact(message)}\n")
     raise SystemExit(status)
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "batchwell: warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        return "batchwell: warning: " * (record.levelno >= logging.WARNING) + str(redact(record.getMessage()))
 
 
 @contextmanager
@@ -105,7 +106,7 @@ def _plain_messages() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     lightning_log.addFilter(is_no_tip)
-    warnings.formatwarning = lambda message, *args, **kwargs: f"batchwell: warning: {message}\n"
+    warnings.formatwarning = lambda message, *args, **kwargs: f"batchwell: warning: {redact(str(message))}\n"
     try:
         yield
     finally:

@@ -49,6 +49,7 @@ def private_folders_and_no_network(tmp_path_factory):
         if data := os.environ.get("BATCHWELL_TEST_DATA"):
             patch.setenv("BATCHWELL_TEST_DATA", str(Path(data).expanduser().resolve()))
         patch.setenv("BATCHWELL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("BATCHWELL_DATA", str(tmp_path_factory.mktemp("data")))
         patch.setattr(socket, "getaddrinfo", loopback_only)
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.callbacks.outputs import write_output
+from batchwell.callbacks.outputs import optional_output, write_output
 from batchwell.callbacks.protocol import is_cut_short
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -32,7 +32,9 @@ class ClassScoreWriter(Callback):
         csv.writer(text, lineterminator="\n").writerows([table, *(map(_cell, row) for row in rows)])
         path = Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "classes.csv")
         is_trial = is_cut_short(trainer.test_dataloaders, trainer.num_test_batches)
-        trainer.print(f"Each class's score is in {write_output(path, [text.getvalue()], 'scores', is_trial=is_trial)}")
+        with optional_output("classes' scores"):
+            path = write_output(path, [text.getvalue()], "scores", is_trial=is_trial, run=trainer.default_root_dir)
+            trainer.print(f"Each class's score is in {path}")
 
 
 def _cell(value: object) -> object:

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.callbacks.logs import log_picture
+from batchwell.callbacks.outputs import note_output
 from batchwell.files import write_whole
 
 _COLUMNS = 3
@@ -37,6 +38,7 @@ class CurveWriter(Callback):
         path = Path(trainer.default_root_dir, "pictures", "curves.png")
         with write_whole(path) as partial:
             figure.savefig(partial, dpi=100)
+        note_output(path, trainer.default_root_dir)
         log_picture(trainer, path)
 
 

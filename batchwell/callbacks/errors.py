@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.callbacks.outputs import write_output
+from batchwell.callbacks.outputs import optional_output, write_output
 from batchwell.callbacks.protocol import is_cut_short
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.error_report import Comparison, error_report
@@ -61,8 +61,10 @@ class ErrorWriter(Callback):
         title = f"Errors of {model}, after {steps_of(pl_module):,} steps, on {'part of ' * is_trial}the test split"
         lines = chain([title], _rates(trainer.callback_metrics), error_report([comparison for _, comparison in rows]))
         path = Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "errors.txt")
-        path = write_output(path, (f"{line}\n" for line in lines), "errors", is_trial=is_trial)
-        trainer.print(f"The errors are listed in {path}")
+        with optional_output("errors"):
+            texts = (f"{line}\n" for line in lines)
+            path = write_output(path, texts, "errors", is_trial=is_trial, run=trainer.default_root_dir)
+            trainer.print(f"The errors are listed in {path}")
 
 
 def _rates(scores: dict[str, Any]) -> list[str]:

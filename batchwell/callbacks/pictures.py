@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from batchwell.callbacks.logs import log_picture
+from batchwell.callbacks.outputs import note_output, optional_output
 from batchwell.files import write_whole
 from batchwell.pictures import image_grid
 
@@ -46,11 +47,13 @@ class PictureWriter(Callback):
                 "reconstructions": image_grid(torch.stack(rows, dim=1).flatten(0, 2), columns),
             }
         folder = Path(trainer.default_root_dir, "pictures")
-        for name, grid in grids.items():
-            with write_whole(folder / f"{name}.png") as path:
-                save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), path)
-            log_picture(trainer, folder / f"{name}.png")
-        trainer.print(f"Pictures of samples and reconstructions are in {folder}")
+        with optional_output("pictures"):
+            for name, grid in grids.items():
+                with write_whole(path := folder / f"{name}.png") as partial:
+                    save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), partial)
+                note_output(path, trainer.default_root_dir)
+                log_picture(trainer, path)
+            trainer.print(f"Pictures of samples and reconstructions are in {folder}")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run that was killed after its last checkpoint resumes with no batch left to train on.

@@ -49,8 +49,12 @@ class PredictionWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = self._path(trainer).parent
-        folder.mkdir(parents=True, exist_ok=True)
-        self._spool, self._num_batches = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115 (closed in later hooks)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._spool, self._num_batches = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115 (closed later)
+        except OSError as error:
+            error.add_note(f"Predictions cannot be written to {folder}. Give {type(self).__name__} another path.")
+            raise
 
     def on_predict_batch_end(
         self,
@@ -90,7 +94,7 @@ class PredictionWriter(Callback):
             deque(texts, maxlen=0)  # every rank takes part in gathering them
             return
         is_trial = is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)
-        path = write_output(self._path(trainer), texts, "predictions", is_trial=is_trial)
+        path = write_output(self._path(trainer), texts, "predictions", is_trial=is_trial, run=trainer.default_root_dir)
         if is_trial:
             log.warning("limit_predict_batches leaves examples out of %s.", path)
         trainer.print(f"\nPredictions are in {path}")

@@ -14,6 +14,7 @@ from batchwell.datamodules.options import Split
 from batchwell.models.base import ReferenceModel
 from batchwell.plain import without_numpy
 from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
+from batchwell.redaction import redact
 from batchwell.results import UNCERTAINTIES
 from batchwell.training.record import count_trained_on, record_of, steps_of, unknown_options
 from batchwell.transforms.compose import describe_step
@@ -91,7 +92,8 @@ def model_protocol(
         "versions": {package: str(import_module(package).__version__) for package in _PACKAGES},
         "scores": list(scores),
     }
-    return dict(without_numpy({**protocol, "departures": list(dict.fromkeys(departures)), "benchmark": not departures}))
+    protocol |= {"departures": list(dict.fromkeys(departures)), "benchmark": not departures}
+    return dict(redact(without_numpy(protocol)))
 
 
 def is_cut_short(loaders: Any, num_taken: Sequence[float]) -> bool:

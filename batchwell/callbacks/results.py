@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.callbacks.logs import log_text
+from batchwell.callbacks.outputs import optional_output
 from batchwell.callbacks.protocol import score_protocol
 from batchwell.datamodules.options import Split
 from batchwell.results import Results
@@ -51,23 +52,22 @@ class ResultsWriter(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking and trainer.is_global_zero:
-            self._write(trainer, "val")
+            results = self._write(trainer, "val")
             if trainer.state.fn == "validate":
-                self._report(trainer, "val")
+                self._report(trainer, results, "val")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             self._retire_outdated(trainer)
-            if not self._open(trainer).scores("val"):
-                self._write(trainer, "val")  # the facts of training, even without a score
-            self._report(trainer, "val")
+            if not (results := self._open(trainer)).scores("val"):
+                results = self._write(trainer, "val")  # the facts of training, even without a score
+            self._report(trainer, results, "val")
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            self._write(trainer, "test")
-            self._report(trainer, "test")
+            self._report(trainer, self._write(trainer, "test"), "test")
 
-    def _write(self, trainer: Trainer, split: Split) -> None:
+    def _write(self, trainer: Trainer, split: Split) -> Results:
         metrics, is_fitting = trainer.callback_metrics.items(), trainer.state.fn == "fit"
         scores = {name: float(value) for name, value in metrics if not is_fitting or name.startswith(split)}
         protocol = json.loads(json.dumps(score_protocol(trainer, split, scores), default=str))
@@ -80,7 +80,9 @@ class ResultsWriter(Callback):
             if earlier != saved or any(old[name] != protocol.get(name) for name in old.keys() - _CIRCUMSTANCES):
                 self._supersede(results, split, "These scores are of another checkpoint or protocol")
         results.put(split, saved, protocol)
-        results.save()
+        with optional_output("scores"):
+            results.save()
+        return results
 
     def _retire_outdated(self, trainer: Trainer, *, is_new_run: bool = False) -> None:
         """Sets aside the scores of earlier weights, except the run's own validation, which the next one replaces."""
@@ -98,14 +100,15 @@ class ResultsWriter(Callback):
         log.warning('%s, so the %s scores of %s move to "superseded" in %s.', cause, split, origin, results.path)
         results.supersede(split)
 
-    def _report(self, trainer: Trainer, split: Split) -> None:
-        results = self._open(trainer)
+    def _report(self, trainer: Trainer, results: Results, split: Split) -> None:
         protocol, scores = results.protocol(split), results.scores(split).items()
         lines = [f"{name:<24}{math.nan if value is None else value:.4f}" for name, value in scores]
         shown = (f"{name}={value}" for name, value in protocol.items() if name not in _NOT_PRINTED)
         lines.append(f"Protocol: {', '.join(shown)}")
         lines += [f"Not comparable with published scores: {departure}" for departure in protocol.get("departures", ())]
-        trainer.print("\n" + "\n".join([*lines, f"Saved in {results.path}"]))
+        if self._open(trainer).scores(split) == results.scores(split) and results.path.exists():
+            lines.append(f"Saved in {results.path}")
+        trainer.print("\n" + "\n".join(lines))
         log_text(trainer, f"protocol/{split}", json.dumps(protocol, indent=2, ensure_ascii=False))
 
     def _open(self, trainer: Trainer) -> Results:

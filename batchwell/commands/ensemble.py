@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from batchwell.callbacks.protocol import model_protocol
 from batchwell.cli import COMMANDS
 from batchwell.commands.run_folder import RunFolder
+from batchwell.commands.run_settings import evaluation_configs
 from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
@@ -62,7 +63,7 @@ def main(command: str, args: Sequence[str]) -> None:
 def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Member:
     if not (folder := RunFolder(run)).is_run():
         raise FileNotFoundError(f"{run} is no run's folder.")
-    cli = ModelCLI("ensemble", folder.evaluation_configs([]), flags)
+    cli = ModelCLI("ensemble", evaluation_configs(folder, [], flags), flags)
     model, data = cli.model, cli.datamodule
     if not isinstance(model, VideoClassifier) or not isinstance(data, BaseDataModule):
         raise TypeError(f"ensemble needs runs of a VideoClassifier, but {run} holds a {type(model).__name__}.")

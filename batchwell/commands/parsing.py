@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import re
 import sys
 import warnings
@@ -16,10 +17,24 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
-from batchwell.commands.saved_config import FLAGS_OF_ONE_CALL, config_text, read_config
+from batchwell.commands.layers import Layer, read_settings
+from batchwell.commands.run_folder import is_runs_config
+from batchwell.commands.safe_parts import only_safe_imports, unsafe_parts
+from batchwell.commands.saved_config import (
+    FLAGS_OF_ONE_CALL,
+    LEFT_TO_LAUNCHER,
+    as_yaml,
+    config_text,
+    read_config,
+)
+from batchwell.commands.trust import grant_trust, is_trusted
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.redaction import drop_hidden, redact
 
+log = logging.getLogger(__name__)
+
+TRUST_HELP = "Let a run's saved config build any class, now and later. That runs code."
 _HINT = (
     "A command takes --config NAME_OR_PATH, then --data.OPTION, --model.OPTION or --trainer.OPTION. In a config, "
     "data and model each have a class_path and init_args. See --help, --data.help CLASS and --model.help CLASS."
@@ -39,7 +54,7 @@ class Parser(LightningArgumentParser):
     def dump(self, *args: Any, **options: Any) -> str:
         """What `--print_config` prints."""
         if "format" in options or options.get("with_comments"):
-            return str(super().dump(*args, **options))
+            return str(redact(super().dump(*args, **options)))
         return config_text(self.settings(*args, **options))
 
     def settings(self, *args: Any, **options: Any) -> dict[str, Any]:
@@ -71,24 +86,28 @@ class BatchwellCLI(LightningCLI):
 
     Args:
         command: The command's name.
-        configs: Its configs, as files or as text; later ones win.
+        configs: Its configs, as files or parts of them; later ones win.
         flags: Its other arguments.
     """
 
-    def __init__(self, command: str, configs: Sequence[Path | str], flags: Sequence[str]) -> None:
+    def __init__(self, command: str, configs: Sequence[Path | Layer], flags: Sequence[str]) -> None:
         self.command, self.flags = command, flags
-        # A class is known by its short name only once it is imported. A user's own may lie in the working folder.
         for package in ("callbacks", "datamodules", "decoding", "models", "transforms"):
-            import_module(f"batchwell.{package}")
-        if (folder := str(Path.cwd())) not in sys.path:
-            sys.path.append(folder)
+            import_module(f"batchwell.{package}")  # a class is known by its short name only once it is imported
+        self._untrusted: list[Layer] = []
+        self._hidden: list[str] = []
+        texts = [self._config_argument(config) for config in configs]
+        # A user's own classes may lie in the working folder.
+        is_foreign = any(Path.cwd().is_relative_to(layer.path.resolve().parent) for layer in self._untrusted)
+        if not is_foreign and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", category=DeprecationWarning)  # jsonargparse's, at calls by Lightning
             super().__init__(
                 LightningModule,
                 LightningDataModule,
-                args=[*(f"--config={path}" for path in configs), *flags],
+                args=[*(f"--config={text}" for text in texts), *flags],
                 run=False,
                 subclass_mode_model=True,
                 subclass_mode_data=True,
@@ -108,12 +127,33 @@ class BatchwellCLI(LightningCLI):
             # typing caches a union in the order that any library first wrote it, and 1 batch is not 1.0 of them.
             if {*get_args(getattr(action, "_typehint", None))} == {int, float, type(None)}:
                 action._typehint = int | float | None  # type: ignore[attr-defined]
+            if action.dest in [f"trainer.{name}" for name in LEFT_TO_LAUNCHER]:
+                action.default = None
+        for layer in self._untrusted:
+            _require_safe(layer, parser)
         try:
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
             raise ValueError(f"{_shorten_parser_error(str(error))}\n{_HINT}") from error
+        given = drop_hidden(redact(self.config.as_dict()))[1] if self._hidden else []
+        if missing := [name.replace("init_args.", "") for name in self._hidden if name not in given]:
+            log.warning("A config holds no secrets. %s must come from the environment or a flag.", ", ".join(missing))
+
+    def _config_argument(self, config: Path | Layer) -> str:
+        layer = config if isinstance(config, Layer) else Layer(config, read_settings(config), is_runs_config(config))
+        settings, hidden = drop_hidden(layer.settings)
+        self._hidden += hidden
+        if layer.is_saved:
+            settings = {name: value for name, value in settings.items() if name not in FLAGS_OF_ONE_CALL}
+            if "--trust" in self.flags:
+                grant_trust(layer.path.read_bytes())
+            elif not is_trusted(layer.path.read_bytes()):
+                self._untrusted.append(layer._replace(settings=settings))
+        is_whole = isinstance(config, Path) and not (hidden or layer.is_saved)
+        return str(config) if is_whole else as_yaml(settings)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
         parser.add_argument(
             "--checkpoint_every_n_steps",
             type=PositiveInt,
@@ -156,6 +196,25 @@ def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
     parser.add_argument("-c", "--config", action="append", default=[])
     known, flags = parser.parse_known_args(args)
     return [_config_path(name) for name in known.config], flags
+
+
+def _require_safe(layer: Layer, parser: LightningArgumentParser) -> None:
+    """Only parsing tells which texts name a class or a function, so that is done where it can import no other code."""
+    part = next(unsafe_parts(layer.settings), None)
+    if part is None:
+        try:
+            with only_safe_imports():
+                parsed = parser.parse_string(as_yaml(layer.settings), defaults=False, _skip_validation=True)
+            part = next(unsafe_parts(parsed), None)
+        except ValueError as error:
+            if not (denied := re.search("Importing '(.+?)' is not allowed", str(error))):
+                raise ValueError(f"{layer.path}: {_shorten_parser_error(str(error))}") from error
+            part = denied[1]
+    if part:
+        raise ValueError(
+            f"{layer.path} asks for {part}, which could run code or write files. If you wrote this config, or have "
+            "read it and trust it, add --trust once."
+        )
 
 
 def _shorten_parser_error(message: str) -> str:

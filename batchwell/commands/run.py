@@ -1,13 +1,14 @@
 """The commands `fit`, `validate`, `test` and `predict`."""
 
+import argparse
 import logging
+import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
 from jsonargparse import ActionYesNo
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -26,10 +27,15 @@ from batchwell.callbacks.pictures import PictureWriter
 from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
+from batchwell.commands.launchers import launched_devices
 from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
-from batchwell.commands.run_folder import RunFolder
-from batchwell.commands.saved_config import config_text, with_header
+from batchwell.commands.run_folder import RunFolder, is_runs_config
+from batchwell.commands.run_settings import evaluation_configs, sources_after_fit, training_configs
+from batchwell.commands.saved_config import LEFT_TO_LAUNCHER, config_text, with_header
+from batchwell.commands.trust import grant_trust
 from batchwell.extras import import_extra
+from batchwell.training.checkpoint_files import saved_step
+from batchwell.training.internals.queries import start_afresh
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +44,7 @@ def main(command: str, args: Sequence[str]) -> None:
     """Runs one of the Trainer's four jobs in a run folder."""
     configs, flags = split_configs(args)
     folder = RunFolder.from_arguments(command, configs, flags)
-    cli = RunCLI(command, configs if command == "fit" else folder.evaluation_configs(configs), flags, folder)
+    cli = RunCLI(command, configs, flags, folder)
     try:
         cli.run()
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
@@ -53,9 +59,15 @@ def main(command: str, args: Sequence[str]) -> None:
 class RunCLI(BatchwellCLI):
     """Adds the run folder, its logger and its callbacks to what the config asks for."""
 
-    def __init__(self, command: str, configs: Sequence[Path | str], flags: Sequence[str], folder: RunFolder) -> None:
+    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str], folder: RunFolder) -> None:
         self.folder = folder
-        super().__init__(command, configs, flags)
+        # Now, since the user may edit a config while a job is on its way to the first step.
+        self._sources = sources_after_fit(folder, configs, flags) if command == "fit" else {}
+        self._own_configs = [
+            path.read_bytes() for path in configs if path.name == "config.yaml" and not is_runs_config(path)
+        ]
+        choose = training_configs if command == "fit" else evaluation_configs
+        super().__init__(command, choose(folder, configs, flags), flags)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
@@ -68,6 +80,11 @@ class RunCLI(BatchwellCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config
         config.trainer.default_root_dir = None  # so that a copy of the saved config cannot lead back to this run
+        parser = argparse.ArgumentParser("batchwell", add_help=False)
+        parser.add_argument("--weights_only")
+        if not config.weights_only and parser.parse_known_args(self.flags)[0].weights_only is None:
+            log.warning("A config cannot turn weights_only off. Only --weights_only false does.")
+            config.weights_only = True
         if self.command == "fit":
             self.checkpoint = self.folder.checkpoint_to_resume(config.ckpt_path)
         else:
@@ -82,6 +99,8 @@ class RunCLI(BatchwellCLI):
             first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
         kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
         kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.folder.path)}
+        launched = zip(LEFT_TO_LAUNCHER, launched_devices(), strict=True)
+        kwargs |= {name: value for name, value in launched if options[name] is None}
         return super().instantiate_trainer(**kwargs)
 
     def run(self) -> None:
@@ -91,6 +110,8 @@ class RunCLI(BatchwellCLI):
         with self.folder.locked() if writes_run and self.trainer.is_global_zero else nullcontext():
             if writes_run:
                 self._stale = self.folder.files_to_replace(self.checkpoint, overwrite=self.config.overwrite)
+            if self.checkpoint is None:
+                start_afresh(self.trainer)
             getattr(self.trainer, self.command)(
                 self.model,
                 datamodule=self.datamodule,
@@ -107,7 +128,7 @@ class RunCLI(BatchwellCLI):
         """Those that go before the config's own, and those that go after."""
         options = self.config.trainer
         first: list[Callback] = [StopOnNaN()]
-        rest: list[Callback] = [ExactResume(), _StopEvaluationOnSigterm()]
+        rest: list[Callback] = [ExactResume()]
         if options.enable_checkpointing is not False:
             rest += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
         if options.fast_dev_run:
@@ -115,26 +136,31 @@ class RunCLI(BatchwellCLI):
         if self.command == "fit":
             assert isinstance(self.parser, Parser)
             text = with_header(config_text(self.parser.settings(self.config, skip_none=False, skip_validation=True)))
-            self._opening = _AfterFirstStep(lambda: self.folder.open(text, self.checkpoint, self._stale))
+            self._opening = _AfterFirstStep(lambda: self._open_folder(text))
             rest.append(self._opening)
         writers = [ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter(), ErrorWriter()]
         return first, [*rest, *writers, ClassScoreWriter()]
+
+    def _open_folder(self, config: str) -> None:
+        if self.trainer.local_rank == 0:  # nodes need not share a home folder
+            for contents in (config.encode(), *self._own_configs):
+                grant_trust(contents)
+        if self.trainer.is_global_zero:
+            self.folder.open(config, self._sources, self._stale)
 
     def _loggers(self) -> list[Logger]:
         loggers: list[Logger] = []
         if self.command == "fit" and self.config.trainer.logger is not False:
             loggers.append(CSVLogger(self.folder.path, name="logs"))
-        if self.config.tensorboard and self.command != "predict":
+        is_read_only = self.folder.path.exists() and not os.access(self.folder.path, os.W_OK)
+        if self.config.tensorboard and self.command != "predict" and not is_read_only:
             import_extra("tensorboard", "tensorboard")
             # TensorBoard then hides what a killed run logged after the checkpoint that this one starts from.
-            resumed: dict[str, Any] = {"purge_step": self._resumed_step()} if self.command == "fit" else {}
+            resumed: dict[str, Any] = {}
+            if self.command == "fit" and self.checkpoint:
+                resumed["purge_step"] = saved_step(self.checkpoint)
             loggers.append(TensorBoardLogger(self.folder.path, "tensorboard", "", default_hp_metric=False, **resumed))
         return loggers
-
-    def _resumed_step(self) -> int | None:
-        if self.checkpoint is None:
-            return None
-        return int(torch.load(self.checkpoint, "cpu", weights_only=self.config.weights_only, mmap=True)["global_step"])
 
 
 class _AfterFirstStep(Callback):
@@ -151,19 +177,8 @@ class _AfterFirstStep(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not self.is_done and (trainer.global_step > self._first_step or trainer.is_last_batch):
             self.is_done = True
-            if trainer.is_global_zero:
-                self.action()
+            self.action()
 
 
 def _as_list(option: Any) -> list[Any]:
     return list(option) if isinstance(option, list | tuple) else [] if option in (None, True, False) else [option]
-
-
-class _StopEvaluationOnSigterm(Callback):
-    """Lightning notes the signal, but only its training loop acts on it."""
-
-    def on_test_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if trainer.received_sigterm and trainer.state.fn != "fit":
-            raise SIGTERMException
-
-    on_validation_batch_end = on_predict_batch_end = on_test_batch_end

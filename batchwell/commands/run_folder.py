@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,33 +12,33 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from batchwell.callbacks.outputs import RECORD_OF_OUTPUTS, is_output
+from batchwell.commands.layers import Settings
 from batchwell.commands.saved_config import is_saved_config, is_unedited, read_config
-from batchwell.configs import shipped_configs
 from batchwell.files import keep_copy, write_whole
+from batchwell.training.checkpoint_files import is_runs_own, newest_checkpoint, requeue_checkpoints, saved_step
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 
+_KEPT = ("", ".previous", ".previous-[0-9]*")
+# Every run writes these.
+_STATE = (
+    *(f"checkpoints/{name}{kind}.ckpt" for name in ("last", "best", "requeue") for kind in _KEPT),
+    *("checkpoints/.last.partial", "checkpoints/.best.partial", "hpc_ckpt_[0-9]*.ckpt"),
+    *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
+    *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json", RECORD_OF_OUTPUTS),
+)
+# A file of one of these names may be the user's.
 _OUTPUTS = (
-    *(f"checkpoints/{name}{kind}.ckpt" for name in ("last", "best") for kind in ("", ".previous*")),
-    *("checkpoints/.last.partial", "checkpoints/.best.partial"),
-    *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves", "batch")),
+    *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves")),
     *(
         name.format(kind)
-        for name in (
-            "predictions{}.jsonl",
-            "submission{}.csv",
-            "errors{}.txt",
-            "classes{}.csv",
-            "decoder{}.yaml",
-            "decoder/lm{}.arpa",
-            "decoder/lexicon{}.txt",
-        )
-        for kind in ("", ".previous*", ".trial")
+        for name in ("predictions{}.jsonl", "submission{}.csv", "errors{}.txt", "classes{}.csv", "decoder{}.yaml")
+        for kind in (*_KEPT, ".trial")
     ),
-    *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
-    *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json"),
+    *(name.format(kind) for name in ("decoder/lm{}.arpa", "decoder/lexicon{}.txt") for kind in _KEPT),
 )
 
 
@@ -51,6 +50,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.decoder = self.path / "decoder.yaml"
         self.checkpoints = self.path / "checkpoints"
+        self._record_of_sources = self.path / ".sources.json"
 
     @classmethod
     def from_arguments(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
@@ -62,10 +62,8 @@ class RunFolder:
         given = parser.parse_known_args(flags)[0]
         if named := [folder for folder in given.folders if folder not in (None, "", "null")]:
             return cls(named[-1])
-        if command != "fit" and given.ckpt_path and Path(given.ckpt_path).suffix:
-            run = cls(Path(given.ckpt_path).expanduser().resolve().parent.parent)
-            if run.is_run():
-                return run
+        if command != "fit" and Path(given.ckpt_path or "").suffix and (run := cls.of_checkpoint(given.ckpt_path)):
+            return run
         for config in reversed(configs):
             home, settings = cls(config.parent), read_config(config)
             root = settings.get("trainer.default_root_dir") or _root_in(settings.get("trainer"), config.parent)
@@ -83,65 +81,91 @@ class RunFolder:
             raise ValueError(f"Say which run to {command}, with --config RUN/config.yaml ({found}).")
         return cls(runs[0])
 
-    def evaluation_configs(self, configs: Sequence[Path], *, tuned: bool = True) -> list[Path | str]:
-        """The run's saved config, which stands in for the shipped one that it came from; its decoder; the others."""
-        if not self.config.is_file():
-            return list(configs)
-        own = [config for config in configs if config != self.config and config not in shipped_configs().values()]
-        return [self.config, *([self._decoder_config()] if tuned and self.decoder.is_file() else []), *own]
+    @classmethod
+    def of_checkpoint(cls, checkpoint: str | Path) -> "RunFolder | None":
+        """The run that a checkpoint lies in, if any."""
+        path = Path(checkpoint).expanduser().resolve()
+        run = cls(path.parent if path.name.startswith("hpc_ckpt_") else path.parent.parent)
+        return run if run.is_run() else None
+
+    def is_run(self) -> bool:
+        """Whether `fit` has run here."""
+        if is_saved_config(self.config):
+            return any((self.path / name).exists() for name in ("checkpoints", "logs", "results.json"))
+        return self.config.is_file() and any(self._checkpoint_path(name).exists() for name in ("last", "best"))
+
+    def has_users_config(self) -> bool:
+        """An edited copy of a saved config is the user's too, unless it has its run beside it."""
+        if not self.config.exists() or is_unedited(self.config):
+            return False
+        return not (is_saved_config(self.config) and self.is_run())
+
+    def has_as_config(self, config: Path) -> bool:
+        """Whether that file is the folder's `config.yaml`."""
+        return self.config.exists() and config.samefile(self.config)
+
+    def has_as_checkpoint(self, checkpoint: Path | None) -> bool:
+        """Whether training from it continues this run."""
+        return is_runs_own(checkpoint, self.checkpoints, self.path)
+
+    def sources(self) -> dict[str, Settings] | None:
+        """The configs that the run's settings came from, as they were then. Runs of 0.2 and earlier have no record."""
+        return read_config(self._record_of_sources) if self._record_of_sources.is_file() else None
 
     def checkpoint_to_evaluate(self, ckpt_path: str | None) -> Path:
         """The checkpoint of that name or path; by default the run's last."""
-        name = ckpt_path or "last"
-        path = self.checkpoints / f"{name}.ckpt" if name in ("last", "best") else Path(name).expanduser()
+        path = self._checkpoint_path(ckpt_path or "last")
         if not path.is_file():
             raise FileNotFoundError(f"There is no checkpoint {path}. Run batchwell fit first, or set --ckpt_path.")
-        if not _is_checkpoint(path):
+        if saved_step(path) is None:
             raise ValueError(f"{path} is truncated, or is no checkpoint of a Trainer. Set --ckpt_path to another.")
         return path
 
     def checkpoint_to_resume(self, ckpt_path: str | None) -> Path | None:
         """The checkpoint that `fit` starts from, if any."""
-        if ckpt_path == "last" and not (self.checkpoints / "last.ckpt").exists():
+        if ckpt_path == "last" and not self._checkpoint_path("last").exists():
             # A run can be killed between its first best.ckpt and its first last.ckpt.
             ckpt_path = "best" if (self.checkpoints / "best.ckpt").exists() else None
         return self.checkpoint_to_evaluate(ckpt_path) if ckpt_path else None
 
     def files_to_replace(self, checkpoint: Path | None, *, overwrite: bool) -> list[Path]:
         """What a new run removes of an earlier one. It refuses to lose that run unasked, or a file of the user's."""
-        if self._holds(checkpoint):
+        if self.has_as_checkpoint(checkpoint):
             return []
-        if self._has_users_config():
+        if self.has_users_config():
             raise FileExistsError(
                 f"{self.config} is your own file, and fit would save the run's settings in its place. "
                 "Rename it, or name another folder with --trainer.default_root_dir."
             )
-        if not overwrite and any(self.checkpoints.glob("[!.]*.ckpt")):
+        if not overwrite and (any(self.checkpoints.glob("[!.]*.ckpt")) or requeue_checkpoints(self.path)):
             raise FileExistsError(
                 f"{self.path} holds the checkpoints of an earlier run. Resume it with --ckpt_path last, "
                 "replace it with --overwrite, or name another folder with --trainer.default_root_dir."
             )
-        # Without a config there was no run, and files of these names are someone else's.
-        patterns = _OUTPUTS if overwrite and self.config.exists() else ("checkpoints/best.ckpt",)
-        return [path for pattern in patterns for path in self.path.glob(pattern)]
+        if not (overwrite and self.config.exists()):  # without a config there was no run, and the files are not ours
+            return []
+        state, outputs = ([path for name in names for path in self.path.glob(name)] for names in (_STATE, _OUTPUTS))
+        written = [path for path in outputs if path.is_file() and is_output(path, self.path)]
+        if others := sorted(str(path.relative_to(self.path)) for path in {*outputs} - {*written}):
+            log.warning("These files are kept, since the earlier run is not known to have written them: %s.", others)
+        return [*state, *written, *([self.decoder] if self.decoder in outputs else [])]
 
-    def open(self, config_text: str, checkpoint: Path | None, stale: Sequence[Path]) -> None:
-        """Makes way for a `fit` that has taken its first step from `checkpoint`, and saves its config."""
-        if self._has_users_config():
+    def open(self, config_text: str, sources: dict[str, Settings], stale: Sequence[Path]) -> None:
+        """Makes way for a `fit` that has taken its first step, and saves its config."""
+        if self.has_users_config():
             log.warning("%s is your own file, so the settings of this fit are not saved there.", self.config)
         else:
             if self.config.exists() and not is_unedited(self.config):
                 log.warning("%s may hold your edits, and is kept as %s.", self.config, keep_copy(self.config).name)
-            with write_whole(self.config) as path:
-                path.write_text(config_text, encoding="utf-8")
+            for path, text in ((self.config, config_text), (self._record_of_sources, json.dumps(sources))):
+                with write_whole(path) as partial:
+                    partial.write_text(text, encoding="utf-8")
+        if self.decoder in stale and not is_output(self.decoder, self.path):
+            keep_copy(self.decoder)  # it cannot stay, since the new run would decode with it
         for path in stale:
             path.unlink(missing_ok=True)
             with suppress(OSError):
                 path.parent.rmdir()  # only if it is empty
-        last, best = self.checkpoints / "last.ckpt", self.checkpoints / "best.ckpt"
-        if checkpoint and self._holds(checkpoint) and last.exists() and not last.samefile(checkpoint):
-            kept = " and ".join(keep_copy(path).name for path in (last, best) if path.exists())
-            log.warning("The run goes back to %s. Its checkpoints so far are kept as %s.", checkpoint.name, kept)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -165,34 +189,16 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()  # only if the run wrote nothing
 
-    def _decoder_config(self) -> str:
-        """What `tune` saved, as the text of a config. Its relative paths start from the run, which may have moved."""
-        options = read_config(self.decoder)
-        for name in ("language_model", "lexicon"):
-            options[name] = options.get(name) and str(self.path / Path(str(options[name])).expanduser())
-        decoder = {"class_path": "batchwell.decoding.BeamSearch", "init_args": options}
-        return json.dumps({"model": {"init_args": {"decoder": decoder}}}, ensure_ascii=False)
-
-    def is_run(self) -> bool:
-        """Whether `fit` has run here."""
-        if is_saved_config(self.config):
-            return any((self.path / name).exists() for name in ("checkpoints", "logs", "results.json"))
-        return self.config.is_file() and any((self.checkpoints / f"{name}.ckpt").exists() for name in ("last", "best"))
-
-    def _has_users_config(self) -> bool:
-        """An edited copy of a saved config is the user's too, unless it has its run beside it."""
-        if not self.config.exists() or is_unedited(self.config):
-            return False
-        return not (is_saved_config(self.config) and self.is_run())
-
-    def _holds(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.resolve()
+    def _checkpoint_path(self, name: str) -> Path:
+        if name == "last":
+            return newest_checkpoint(self.checkpoints, self.path)
+        return self.checkpoints / "best.ckpt" if name == "best" else Path(name).expanduser()
 
 
-def _is_checkpoint(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(b"state_dict" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
-    return False
+def is_runs_config(config: Path) -> bool:
+    """Whether `fit` seems to have written it. A stranger can remove the header, so a run beside it counts too."""
+    home = RunFolder(config.parent)
+    return is_saved_config(config) or (home.has_as_config(config) and home.is_run())
 
 
 def _root_in(trainer: Any, folder: Path) -> str | None:

@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from jsonargparse import get_loader
 
 from batchwell.datamodules.formats.text import open_file
+from batchwell.redaction import redact
 
 _SAVED_HEADER = "# The settings of this run, written by batchwell fit."
-FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "json", "picture")
+FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "trust", "json", "picture")
+LEFT_TO_LAUNCHER = ("devices", "num_nodes")  # the Trainer's options that are None unless the user sets them
+
+load_yaml = get_loader("yaml")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -23,9 +28,17 @@ _Dumper.add_implicit_resolver(
 
 
 def config_text(settings: dict[str, Any]) -> str:
-    """Settings as YAML that every command reads back with the same values."""
-    kept = {name: value for name, value in settings.items() if name not in FLAGS_OF_ONE_CALL}
-    return yaml.dump(kept, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """Settings as YAML for a file: without secrets, and without what holds for only one call."""
+    kept = {name: value for name, value in redact(settings).items() if name not in FLAGS_OF_ONE_CALL}
+    for name in LEFT_TO_LAUNCHER:
+        if isinstance(trainer := kept.get("trainer"), dict) and trainer.get(name) is None:
+            trainer.pop(name, None)
+    return as_yaml(kept)
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    """YAML that every command reads back with the same values."""
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def with_header(text: str) -> str:
@@ -37,7 +50,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """A config's contents, as plain values."""
     try:
         with open_file(path, "rt", encoding="utf-8-sig") as file:
-            contents = yaml.safe_load(file)
+            contents = load_yaml(file.read())
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(contents, dict):

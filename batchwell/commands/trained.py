@@ -11,8 +11,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from batchwell.cli import COMMANDS
-from batchwell.commands.parsing import BatchwellCLI
+from batchwell.commands.parsing import TRUST_HELP, BatchwellCLI
 from batchwell.commands.run_folder import RunFolder
+from batchwell.commands.run_settings import evaluation_configs
 from batchwell.models.acoustic import AcousticModel
 from batchwell.transcription.checkpoints import load_model
 
@@ -31,13 +32,15 @@ def run_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
 
 def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own options, and the flags that are meant for the run's config."""
+    parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
     own, flags, pending = [], [], iter(args)
     for argument in pending:
         if argument.startswith(("--model.", "--data.")):
             flags += [argument] if "=" in argument else [argument, next(pending, "")]
         else:
             own.append(argument)
-    return parser.parse_intermixed_args(own), flags
+    options = parser.parse_intermixed_args(own)
+    return options, [*flags, "--trust"] if options.trust else flags
 
 
 class TrainedRun:
@@ -58,13 +61,13 @@ class TrainedRun:
         self.folder, self.datamodule, model = None, None, None
         if folder.is_run():
             configs = [given] if given.is_file() and not is_checkpoint else []
-            cli = ModelCLI(command, folder.evaluation_configs(configs, tuned=tuned), flags)
+            cli = ModelCLI(command, evaluation_configs(folder, configs, flags, tuned=tuned), flags)
             self.folder, self.datamodule, model = folder, cli.datamodule, cli.model
             if not isinstance(model, AcousticModel):
                 raise TypeError(f"{command} needs a speech model, but {folder.path} holds a {type(model).__name__}.")
         elif not is_checkpoint:
             raise FileNotFoundError(f"{given} is neither a run's folder nor a checkpoint. The run comes first.")
-        elif flags:
+        elif flags and flags != ["--trust"]:
             raise ValueError(f"{flags[0]} changes a run's config, but {given} lies in no run.")
         checkpoint = given if is_checkpoint else folder.checkpoint_to_evaluate(options.ckpt_path)
         self.model = load_model(checkpoint, model).eval()

@@ -53,10 +53,9 @@ def main(command: str, args: Sequence[str]) -> None:
             settings[name] = path and str(path.absolute())
             if path and path.parent == Path(scratch):
                 settings[name] = f"decoder/{path.name}"
-                write_output(
-                    run.folder.path / settings[name], [path.read_text(encoding="utf-8")], "estimates", is_trial=False
-                )
-    write_output(run.folder.decoder, [config_text(settings)], "settings", is_trial=False)
+                text = path.read_text(encoding="utf-8")
+                write_output(run.folder.path / settings[name], [text], "estimates", is_trial=False, run=run.folder.path)
+    write_output(run.folder.decoder, [config_text(settings)], "settings", is_trial=False, run=run.folder.path)
     print(f"Saved in {run.folder.decoder}. The run's commands now decode with it; --model.decoder null turns it off.")
 
 

@@ -17,6 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
 from batchwell.plain import to_plain
 from batchwell.published import overridden_members
+from batchwell.redaction import redact
 
 Record = dict[str, Any]
 
@@ -178,7 +179,7 @@ def _plain_options(options: Any) -> dict[str, Any]:
         with suppress(TypeError):
             if not name.startswith("_") and not isinstance(value, torch.Tensor):
                 plain[name] = to_plain(value, name)
-    return plain
+    return dict(redact(plain))
 
 
 def _known_options(model: LightningModule, options: dict[str, Any]) -> dict[str, Any]:

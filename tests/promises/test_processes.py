@@ -23,8 +23,8 @@ from lightning.pytorch import Callback
 class Signaller(Callback):
     def on_train_batch_end(self, trainer, *args):
         step, _, number = os.environ.get("SIGNAL_AT", "").partition(":")
-        if step == str(trainer.global_step):
-            os.kill(os.getpid(), int(number))
+        if step == str(trainer.global_step) and str(trainer.global_rank) in os.environ.get("SIGNAL_RANKS", "0"):
+            (os.killpg if os.environ.get("SIGNAL_GROUP") else os.kill)(os.getpid(), int(number))
 """
 
 
@@ -48,7 +48,8 @@ def config(tmp_path):
 def start(*args, launcher=(), **environment):
     environment = {**os.environ, **loopback_environment(), **environment}
     command = [sys.executable, *launcher, "-m", "batchwell", *args]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
 
 
 def finish(process, status=0):
@@ -84,6 +85,20 @@ def test_one_command_carries_on_after_three_kills_and_a_sigterm(config):
 
 
 @pytest.mark.matrix
+def test_sigterm_on_any_rank_saves_and_stops_all(config):
+    config = [*config, "--trainer.devices=2", "--data.num_workers=1"]  # 3 epochs of 4 steps
+    command = ["fit", *config, "--ckpt_path=last", "--trainer.callbacks+=signaller.Signaller"]
+    # The last reaches every process of the job, as a scheduler's does.
+    for step, target in ((3, {"SIGNAL_RANKS": "1"}), (4, {"SIGNAL_RANKS": "0"}), (7, {"SIGNAL_GROUP": "1"})):
+        output = finish(start(*command, SIGNAL_AT=f"{step}:{signal.SIGTERM:d}", **target), status=128 + signal.SIGTERM)
+        assert "Traceback" not in output
+        assert last_checkpoint()["global_step"] == step
+    finish(start(*command))
+    finish(start("fit", *config, "--trainer.default_root_dir=whole"))
+    torch.testing.assert_close(last_checkpoint()["state_dict"], last_checkpoint("whole")["state_dict"], rtol=0, atol=0)
+
+
+@pytest.mark.matrix
 def test_lightnings_own_launcher_runs_every_command(config):
     for command in ("fit", "test", "predict"):
         finish(start(command, *config, "--trainer.devices", "2"))
@@ -104,8 +119,6 @@ def test_two_nodes_under_torchrun_each_with_its_own_cache(config, tmp_path):
         nodes = [
             start(
                 *args,
-                "--trainer.num_nodes=2",
-                "--trainer.devices=1",
                 launcher=[*torchrun, f"--node-rank={node}"],
                 BATCHWELL_CACHE=f"cache-{node}",
             )
@@ -119,5 +132,5 @@ def test_two_nodes_under_torchrun_each_with_its_own_cache(config, tmp_path):
     assert all(list(tmp_path.glob(f"cache-{node}/images/*/manifest.json")) for node in range(2))
     on_two_nodes("test", *config)
     together = json.loads(Path("runs/job/results.json").read_text())["metrics"]
-    main(["test", *config, "--trainer.num_nodes=1"])
+    main(["test", *config])
     assert json.loads(Path("runs/job/results.json").read_text())["metrics"] == pytest.approx(together, rel=1e-6)

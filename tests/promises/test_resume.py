@@ -2,7 +2,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loops.progress import _BatchProgress
 

@@ -233,8 +233,9 @@ def test_the_facts_of_training_come_from_the_checkpoint():
 
 def test_each_stretch_of_training_is_on_record():
     main([*FIT, "--trainer.max_epochs=1", "--trainer.limit_train_batches=1"])
+    whole = "--trainer.limit_train_batches=1.0"
     for epochs in (2, 3):
-        main([*FIT, f"--trainer.max_epochs={epochs}", "--ckpt_path=last", "--model.k=3"])
+        main([*FIT, f"--trainer.max_epochs={epochs}", "--ckpt_path=last", "--model.k=3", whole])
     main(["test", "--model.test_samples=5000"])
     protocol = results()["protocol"]
     assert [(stage["steps"], stage["model_options"]["k"]) for stage in protocol["training"]] == [(1, 5), (4, 3)]

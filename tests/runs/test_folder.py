@@ -361,3 +361,55 @@ def test_checkpoints_are_written_beside_their_target(monkeypatch):
     main([*FIT, "--trainer.max_epochs=2", "--ckpt_path=last"])
     assert checkpoint()["global_step"] == 4
     assert names(RUN / "checkpoints") == {"last.ckpt", "best.ckpt"}
+
+
+def test_overwrite_keeps_a_users_file_with_the_name_of_an_output(capsys):
+    main(SHORT)
+    main(["predict"])
+    own = ["classes.csv", "errors.txt", "submission.csv", "predictions.jsonl", "checkpoints/last.previous-good.ckpt"]
+    for name in (*own, "decoder.yaml"):
+        (RUN / name).write_text("mine")
+    main([*SHORT, "--overwrite"])
+    assert all((RUN / name).read_text() == "mine" for name in (*own, "decoder.previous.yaml"))
+    assert not (RUN / "decoder.yaml").exists()
+    assert "not known to have written" in capsys.readouterr().err
+
+
+def test_a_read_only_run_shows_its_score(capsys, monkeypatch):
+    main([*SHORT, "--tensorboard"])
+    main(["test", "--ckpt_path=best"])
+    score, before = results()["metrics"]["test/nll"], contents(RUN)
+
+    def refuse(path, *args, **options):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "mkdir", refuse)  # permissions do not bind root
+    monkeypatch.setattr(os, "access", lambda path, mode, usual=os.access: mode != os.W_OK and usual(path, mode))
+    capsys.readouterr()
+    main(["test"])
+    printed = capsys.readouterr()
+    assert f"{score:.4f}" in printed.out
+    assert "The scores are not saved" in printed.err
+    with pytest.raises(PermissionError, match="Give PredictionWriter another path"):
+        main(["predict"])
+    assert contents(RUN) == before
+
+
+def script(epochs, seed=0, **options):
+    callbacks = [BestCheckpoint(), LastCheckpoint()]
+    trainer = quiet_trainer(callbacks=callbacks, enable_checkpointing=True, default_root_dir="run", max_epochs=epochs)
+    trainer.fit(*make_job("images", seed=seed), **options)
+    return trainer
+
+
+def test_running_a_script_again_keeps_the_earlier_checkpoints():
+    folder = Path("run/checkpoints")
+    script(3)
+    first = {name: (folder / f"{name}.ckpt").read_bytes() for name in ("last", "best")}
+    second = script(1, seed=1)
+    assert {name: (folder / f"{name}.previous.ckpt").read_bytes() for name in first} == first
+    assert checkpoint("best", "run")["global_step"] == 6
+    second.fit_loop.max_epochs = 2
+    second.fit(second.lightning_module, second.datamodule)
+    script(3, seed=1, ckpt_path="last")
+    assert len(names(folder)) == 4  # neither of those is a new run

@@ -13,7 +13,7 @@ from batchwell.cli import main
 from batchwell.datamodules import BinarizedArrayDataModule, TIMITDataModule
 from batchwell.models import VAE, ConvVAE, LatentModel, SpeechCTC
 from batchwell.training.record import CHECKPOINT_KEY, record_of
-from tests.helpers import quiet_trainer
+from tests.helpers import quiet_trainer, ready
 from tests.runs.commands import results
 
 SMALL = {VAE: {"hidden_sizes": [2]}, ConvVAE: {"channels": 2, "hidden_size": 2, "latent_size": 2}}
@@ -55,8 +55,10 @@ def test_another_loss_has_no_objective(base, method):
 
 
 @pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")  # from LightningCLI
+@pytest.mark.filterwarnings("ignore:.*will be overridden by `LightningCLI")
 def test_another_optimizer_has_no_schedule_and_keeps_the_objective(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["train.py", "--model.test_samples=2", "--optimizer=SGD", "--optimizer.lr=0.001"])
+    sized = f"--model.spec={json.dumps(ready(images()).spec)}"  # that optimizer is made before any data is seen
+    monkeypatch.setattr("sys.argv", ["train.py", sized, "--model.test_samples=2", "--optimizer=SGD"])
     patched = LightningCLI(VAE, run=False, seed_everything_default=0, trainer_defaults={"logger": False}).model
     subclass = replacing(VAE, "configure_optimizers")(**SMALL[VAE], test_samples=2)
     for protocol in (scored(patched, images()), scored(subclass, images())):
@@ -64,6 +66,20 @@ def test_another_optimizer_has_no_schedule_and_keeps_the_objective(monkeypatch):
         assert not {"learning_rate", "schedule", "schedule_epochs", "betas"} & {
             *protocol["training"][0]["model_options"]
         }
+
+
+def test_a_secret_among_a_models_options_is_not_recorded():
+    class Keyed(VAE):
+        @property
+        def options_in_effect(self):
+            return {**super().options_in_effect, "api_key": "dummy-key"}
+
+        @property
+        def protocol(self):
+            return {**super().protocol, "teacher": "https://amy:dummy-key@127.0.0.1/weights"}
+
+    model = Keyed(**SMALL[VAE], test_samples=2)
+    assert "dummy-key" not in json.dumps([scored(model, images()), record_of(model)["stages"]])
 
 
 def test_runs_that_differ_in_an_unknown_option_are_not_pooled(capsys):

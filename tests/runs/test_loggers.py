@@ -49,7 +49,7 @@ def test_a_resumed_run_continues_the_same_curves():
     main([*JOB, "--tensorboard", "--trainer.default_root_dir=whole"])
     with pytest.raises(MemoryError):
         main([*JOB, "--tensorboard", f"--trainer.callbacks+={__name__}.FailsAtStepSix"])
-    main([*JOB, "--tensorboard"])
+    main([*JOB, "--trainer.callbacks=[]"])
     assert curves(RUN) == curves("whole")
     assert read_curves(RUN / "logs") == read_curves(Path("whole/logs"))
     assert list(read_curves(RUN / "logs")["val/nll"]) == [1, 3, 5, 7]

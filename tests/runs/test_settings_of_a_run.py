@@ -1,0 +1,109 @@
+"""A command on an earlier run takes that run's settings, and one device unless it is told otherwise."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.pytorch.accelerators import CPUAccelerator
+
+from batchwell.cli import main
+from batchwell.commands.launchers import launched_devices
+from tests.runs.commands import FIT, RUN, SMALL, checkpoint, refusal, results
+
+JOB = """
+model: {class_path: VAE, init_args: {k: 3, test_samples: 5, hidden_sizes: [4]}}
+data: {class_path: BinarizedMNISTDataModule, init_args: {data_dir: data, download: false, val_size: 4}}
+trainer: {max_epochs: 1, accelerator: cpu}
+"""
+FIRST = ["--model.k=2", "--model.learning_rate=0.0005", "--data.batch_size=7", "--seed_everything=7"]
+
+
+def saved(run=RUN):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())
+
+
+def test_a_resume_keeps_the_first_flags_and_takes_the_new_ones():
+    main([*FIT, *FIRST, "--trainer.max_epochs=3", "--trainer.default_root_dir=whole"])
+    main([*FIT, *FIRST, "--trainer.max_epochs=1"])
+    main(["fit", "--config=mnist-iwae", "--ckpt_path=last", "--trainer.max_epochs=2"])
+    branch = ["--config=mnist-iwae", f"--ckpt_path={RUN}/checkpoints/last.ckpt", "--trainer.default_root_dir=branch"]
+    main(["fit", *branch, "--trainer.max_epochs=3"])
+    main(["fit", "--config=mnist-iwae", "--ckpt_path=last", "--trainer.max_epochs=3"])
+    for run in (RUN, "branch"):
+        assert saved(run) == saved("whole")
+        assert results(run)["metrics"] == results("whole")["metrics"]
+
+
+def test_a_new_run_in_the_same_folder_inherits_nothing():
+    main([*FIT, *FIRST, "--trainer.max_epochs=1"])
+    main([*FIT, "--trainer.max_epochs=1", "--overwrite"])
+    assert (saved()["seed_everything"], saved()["model"]["init_args"]["k"]) == (0, 5)
+
+
+@pytest.mark.parametrize("has_own_file", [False, True])
+def test_of_a_users_config_only_later_edits_count(capsys, has_own_file):
+    def write(text):
+        settings = yaml.safe_load(text)
+        if has_own_file:
+            Path("trainer.yaml").write_text(yaml.safe_dump(settings["trainer"]))
+            settings["trainer"] = "trainer.yaml"
+        Path("job.yaml").write_text(yaml.safe_dump(settings))
+
+    write(JOB)
+    main(["fit", "--config=job.yaml", *FIRST, *SMALL])
+    write(JOB.replace("max_epochs: 1", "max_epochs: 2") + "ckpt_path: last")
+    main(["fit", "--config=job.yaml"])
+    assert (saved("runs/job")["model"]["init_args"]["k"], checkpoint(run="runs/job")["global_step"]) == (2, 8)
+    main(["test", "--config=job.yaml"])
+    assert results("runs/job")["protocol"]["test_importance_samples"] == 10
+    write(JOB.replace("test_samples: 5", "test_samples: 6").replace("max_epochs: 1", "max_epochs: 2"))
+    main(["test", "--config=job.yaml"])
+    assert results("runs/job")["protocol"]["test_importance_samples"] == 6
+    write(JOB.replace("k: 3, ", ""))
+    assert "no longer sets model.init_args.k" in refusal(capsys, "fit", "--config=job.yaml", "--ckpt_path=last")
+
+
+def test_a_moved_project_is_still_known(tmp_path, monkeypatch):
+    Path("job.yaml").write_text(JOB)
+    main(["fit", "--config=job.yaml", *FIRST])
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-moved")))
+    main(["fit", "--config=job.yaml", "--ckpt_path=last", "--trainer.max_epochs=2"])
+    assert saved("runs/job")["model"]["init_args"]["k"] == 2
+
+
+def test_repeating_a_command_appends_nothing_twice():
+    appended = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/nll"]
+    appended += ["--data.train_transforms+", "{class_path: batchwell.transforms.Binarize}"]
+    for epochs in (1, 2):
+        main([*FIT, *appended, "--ckpt_path=last", f"--trainer.max_epochs={epochs}"])
+        assert len(saved()["trainer"]["callbacks"]) == len(saved()["data"]["init_args"]["train_transforms"]) == 1
+    main(["test", *appended[:2]])
+
+
+def test_a_machine_with_eight_devices_trains_on_one(monkeypatch):
+    monkeypatch.setattr(CPUAccelerator, "auto_device_count", staticmethod(lambda: 8))
+    monkeypatch.setattr("subprocess.Popen", lambda *args, **options: pytest.fail("A second rank was started."))
+    main([*FIT, "--trainer.max_epochs=1"])
+    assert results()["protocol"]["training"][0]["world_size"] == 1
+    assert saved()["trainer"].keys().isdisjoint({"devices", "num_nodes"})  # so that a launcher can still say
+
+
+SLURM = {"SLURM_NTASKS": "8", "SLURM_NTASKS_PER_NODE": "4", "SLURM_NNODES": "2", "SLURMD_NODENAME": "a"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, (1, 1)),
+        ({"TORCHELASTIC_RUN_ID": "1", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "6", **SLURM}, (2, 3)),
+        ({**SLURM, "SLURM_STEP_ID": "0"}, (4, 2)),
+        (SLURM, (1, 1)),
+        ({**SLURM, "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "bash"}, (1, 1)),
+        ({"LOCAL_RANK": "0"}, ("auto", 1)),
+    ],
+)
+def test_a_launcher_says_how_many(monkeypatch, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert launched_devices() == expected
