@@ -2,18 +2,21 @@
 
 import os
 
-from lightning.fabric.plugins import environments
+from lightning.fabric.plugins.environments.lsf import LSFEnvironment
+from lightning.fabric.plugins.environments.mpi import MPIEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 
 def launched_devices() -> tuple[int | str, int]:
     """The Trainer's `devices` and `num_nodes`: one device, or one for each process that a launcher has started."""
-    if environments.TorchElasticEnvironment.detect():
+    if TorchElasticEnvironment.detect():
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         return devices, int(os.environ["WORLD_SIZE"]) // devices
-    if environments.SLURMEnvironment.detect():
+    if SLURMEnvironment.detect():
         if "SLURMD_NODENAME" in os.environ and "SLURM_STEP_ID" not in os.environ:
             return 1, 1  # a batch script has the job's variables, but only srun starts its tasks
         num_nodes = int(os.environ.get("SLURM_NNODES", 1))
         return int(os.environ["SLURM_NTASKS"]) // num_nodes, num_nodes
-    is_launched = environments.LSFEnvironment.detect() or environments.MPIEnvironment.detect()
+    is_launched = LSFEnvironment.detect() or MPIEnvironment.detect()
     return "auto" if is_launched or "LOCAL_RANK" in os.environ else 1, 1

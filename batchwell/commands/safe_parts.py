@@ -9,6 +9,7 @@ from typing import Any
 
 from jsonargparse import Namespace, set_parsing_settings
 from jsonargparse._common import parsing_settings
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch import Callback, LightningDataModule, accelerators, loggers, plugins, profilers, strategies
 from torch import nn
 
@@ -25,7 +26,7 @@ _PACKAGES = (
 _KINDS = (
     *(nn.Module, LightningDataModule, BatchTransform, RandomTransform, Slot, Decoder, Callback),
     *(loggers.CSVLogger, loggers.TensorBoardLogger, profilers.Profiler, accelerators.Accelerator),
-    *(plugins.Precision, plugins.ClusterEnvironment),
+    *(plugins.Precision, ClusterEnvironment),
 )
 _STRATEGIES = (strategies.DDPStrategy, strategies.SingleDeviceStrategy)
 _STRATEGY_NAME = re.compile(r"auto|single_device|ddp\w*")

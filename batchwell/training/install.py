@@ -3,6 +3,7 @@
 from lightning.pytorch import Callback, Trainer
 
 from batchwell.training.internals.hooks import LoopHooks, extend_loops
+from batchwell.training.internals.queries import is_finding_rate
 from batchwell.training.record import TrainingRecorder
 from batchwell.training.resume_settings import ResumeSettings
 
@@ -16,6 +17,8 @@ def put_first(trainer: Trainer, *callbacks: Callback) -> None:
 
 def make_exact(trainer: Trainer) -> None:
     """Has the Trainer resume exactly, stop on all ranks together, and log means over examples."""
+    if is_finding_rate(trainer):
+        return
     extend_loops(trainer)
     hooks = (each for each in trainer.callbacks if isinstance(each, LoopHooks))  # type: ignore[attr-defined]
     put_first(trainer, next(hooks, LoopHooks()))

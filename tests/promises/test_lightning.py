@@ -340,20 +340,22 @@ def test_slots_are_made_again_from_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "names"),
-    [
-        ("images", {}, "train and test"),
-        ("slots", {}, "train and val and test"),
-        ("speech", {}, "train_transforms"),
-        ("video", {"storage_options": {"secret": "not for others"}}, "storage_options"),
-    ],
+    ("family", "names"),
+    [("images", "train and test"), ("slots", "train and val and test"), ("speech", "train_transforms")],
 )
-def test_examples_objects_and_secrets_stay_out_of_a_checkpoint_and_are_asked_for(corpora, family, options, names):
-    model, datamodule = new_job(family, corpora, **options)
+def test_examples_and_objects_stay_out_of_a_checkpoint_and_are_asked_for(corpora, family, names):
+    model, datamodule = new_job(family, corpora)
     fitted(model, datamodule, max_steps=1).save_checkpoint("model.ckpt")
-    assert b"not for others" not in Path("model.ckpt").read_bytes()
     with pytest.raises(ValueError, match=f"cannot hold this run's {names}. Pass"):
         type(datamodule).load_from_checkpoint("model.ckpt")
+
+
+def test_secrets_stay_out_of_a_checkpoint_and_come_from_the_environment(corpora, caplog):
+    model, datamodule = new_job("video", corpora, storage_options={"secret": "not for others"})
+    fitted(model, datamodule, max_steps=1).save_checkpoint("model.ckpt")
+    assert b"not for others" not in Path("model.ckpt").read_bytes()
+    type(datamodule).load_from_checkpoint("model.ckpt")
+    assert "the environment must give those of storage_options.secret" in caplog.text
 
 
 @dataclass

@@ -218,10 +218,16 @@ def start_run(name):
         main(["tune", f"runs/{name}", "--device=cpu"])
 
 
+def _trust(name):
+    """A stored run needs the flag only if it names code of its own. The release that records a run has no such flag."""
+    has_own_code = "tests.release" in Path(f"runs/{name}/config.yaml").read_text()
+    return ["--trust"] if has_own_code and not Path(f"{name}.yaml").exists() else []
+
+
 def evaluate_run(name):
     """The scores and the predictions of the run's last checkpoint."""
     for command in ("validate", "test", "predict"):
-        main([command, f"--config=runs/{name}/config.yaml"])
+        main([command, f"--config=runs/{name}/config.yaml", *_trust(name)])
     predictions = read_json_lines(f"runs/{name}/predictions.jsonl")
     return json.loads(Path(f"runs/{name}/results.json").read_text())["metrics"], predictions
 
@@ -229,7 +235,7 @@ def evaluate_run(name):
 def resume_run(name):
     """The batches that the run goes on with, and the weights that it ends with."""
     flags = ["--ckpt_path=last", "--trainer.max_steps=-1", f"--trainer.callbacks+={__name__}.NoteBatches"]
-    main(["fit", f"--config=runs/{name}/config.yaml", *flags])
+    main(["fit", f"--config=runs/{name}/config.yaml", *flags, *_trust(name)])
     weights = torch.load(f"runs/{name}/checkpoints/last.ckpt", weights_only=True)["state_dict"]
     return {
         "batches": json.loads(Path("seen.json").read_text()),

@@ -106,7 +106,8 @@ _CONV |= {"warmup_steps": 3, "test_samples": 20, "val_samples": 5}
 _FEW_BINS = {"units": "characters", "text_normalization": "basic", "num_bins": 3}
 _QUATERNIONS = [{"class_path": "batchwell.transforms.ConvReshape", "init_args": {"quaternion": True}}]
 _CNN = {"hidden_size": 4, "num_layers": 1, "channels": 4, "schedule": "cosine"}
-_ATTENTION = {"encoder": "attention", "hidden_sizes": [2, 2], "top_k": 2, "optimizer": "adamw", "schedule": "cosine"}
+# With fewer units all clips score alike, and rounding decides their ranks.
+_ATTENTION = {"encoder": "attention", "hidden_sizes": [6, 6], "top_k": 2, "optimizer": "adamw", "schedule": "cosine"}
 OWN_ENCODER = {"class_path": f"{__name__}.OwnEncoder"}
 _PRETRAINED = {"class_path": "batchwell.models.PretrainedEncoder", "init_args": {"name": "data/wav2vec2", "layer": 2}}
 RUNS = {

@@ -18,6 +18,14 @@ from tests.helpers import read_json_lines
 from tests.release import cases, cases_0_2
 
 NAMES = json.loads((cases.PINS / "names.json").read_text())
+# None now stands for these values wherever they are the benchmark's. The changelog has the upgrade steps.
+NEW_DEFAULTS = {
+    "batchwell.datamodules.YouTube8MDataModule": {
+        "* frame_limit=300": "* frame_limit=None",
+        "* num_classes=3862": "* num_classes=None",
+    },
+    "batchwell.models.VAE": {"* schedule_epochs=3280": "* schedule_epochs=None"},
+}
 BATCHES, RESUMED = (
     json.loads((cases.PINS / name).read_text()) | json.loads((cases.PINS_0_2 / name).read_text())
     for name in ("batches.json", "resumed.json")
@@ -150,12 +158,12 @@ def test_a_released_name_takes_the_same_calls(name):
     assert name in cases.public_names()
     if pinned["home"]:  # a config may name a class by the module that defined it
         assert cases.resolve(pinned["home"]) is value
-    found = cases.members(value)
+    found, changed = cases.members(value), NEW_DEFAULTS.get(name, {})
     for member, parameters in pinned["members"].items():
         if member not in found:  # a hook that the class now leaves to Lightning
             found[member] = cases.parameters(getattr(value, member))
         if parameters is not None:
-            assert_takes_the_same_calls(found[member], parameters, member)
+            assert_takes_the_same_calls(found[member], [changed.get(each, each) for each in parameters], member)
 
 
 @pytest.mark.parametrize("changed", [["b", "a"], ["a"], ["a", "* b=2"], ["a", "* b=1", "* c"], ["z", "* b=1"]])

@@ -4,8 +4,8 @@ import logging
 import warnings
 from typing import Any
 
-from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from batchwell.training.internals.snapshots import buffer_copies, generator_states, running_sums, set_generator_states
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
-from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.fit_loop import _FitLoop
 
 from batchwell.plain import without_numpy
 from batchwell.training.generators import seed_globals

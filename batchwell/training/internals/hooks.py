@@ -12,10 +12,10 @@ from batchwell.training.internals.queries import batches_on_every_rank, evaluati
 from batchwell.training.internals.signals import Signals
 
 
-def extend_loops(trainer: Trainer) -> None:
+def extend_loops(trainer: Any) -> None:
     """Turns the Trainer's loops into ours, in place. That can be done as late as when it sets up its loaders."""
     with expecting_internals():
-        fit_loop: Any = trainer.fit_loop
+        fit_loop = trainer.fit_loop
         if _extend(fit_loop, FitLoop):
             _extend(epoch_loop := fit_loop.epoch_loop, EpochLoop)
             epoch_loop.owed, epoch_loop.held, epoch_loop.pass_start = set(), {}, {}

@@ -11,7 +11,8 @@ import lightning
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler
-from lightning.pytorch.loops import _Loop
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 
 @contextmanager
@@ -34,6 +35,11 @@ def calling_trainer() -> Trainer | None:
             return loop.trainer
         frame = frame.f_back
     return None
+
+
+def is_finding_rate(trainer: Any) -> bool:
+    """Whether the Tuner is trying learning rates. It reads its result from the first callback."""
+    return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)
 
 
 def trains_on(trainer: Trainer, loader: object) -> bool:

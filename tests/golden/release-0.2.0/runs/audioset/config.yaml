@@ -1,4 +1,4 @@
-# The settings of this run, written by batchwell fit. Checksum: eb7d9a21
+# The settings of this run, written by batchwell fit. Checksum: 154885ef
 seed_everything: 0
 trainer:
   accelerator: cpu
@@ -49,8 +49,8 @@ model:
     embedding_size: 512
     lstm_size: 1024
     hidden_sizes:
-    - 2
-    - 2
+    - 6
+    - 6
     num_clusters: null
     expansion: 2
     num_groups: 8
