@@ -129,6 +129,9 @@ def _check_workers(make: Make) -> None:
 def _check_ranks(make: Make) -> None:
     datamodule = _open(make)
     for split, size in datamodule.split_sizes.items():
+        sampler = _loader(datamodule, split).sampler
+        drawn = sampler.batching.draw(sampler.examples, np.random.default_rng(0))
+        is_weighted = split == "train" and not np.array_equal(np.sort(drawn), np.sort(sampler.examples))
         for world_size in range(1, min(size, 3) + 1):
             try:
                 epochs = [
@@ -144,7 +147,7 @@ def _check_ranks(make: Make) -> None:
                 require(len(steps) == 1, f"{place} takes {sorted(steps)} steps, by rank or by epoch")
             for shares in epochs:
                 seen = np.concatenate([batch for share in shares for batch in share])
-                require(len(np.unique(seen)) == len(seen), f"{place} repeats examples")
+                require(is_weighted or len(np.unique(seen)) == len(seen), f"{place} repeats examples")
                 may_drop = split == "train" and datamodule.drop_last
                 require(may_drop or len(seen) == size, f"{place} gives {len(seen)} of its {size} examples")
 

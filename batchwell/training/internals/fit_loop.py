@@ -96,7 +96,7 @@ class FitLoop(_FitLoop):
 
     @restarting.setter
     def restarting(self, restarting: bool) -> None:
-        _FitLoop.restarting.fset(self, restarting)  # type: ignore[attr-defined]
+        _FitLoop.restarting.fset(self, restarting)
         if not restarting:  # the Tuner has loaded a state, which is no resume
             self.saved = None
 
