@@ -146,6 +146,7 @@ class AcousticModel(ReferenceModel):
         data, cache_dir = getattr(self._datamodule(), "spec", {}), getattr(self._datamodule(), "cache_dir", None)
         for each in self._pretrained():
             each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
+            each.inputs_vary = getattr(self._datamodule(), "varies_by_epoch", False)
         for split in _SPLITS_OF_STAGE.get(stage, ()):
             limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, data.get("max_frames") or 0)
             if (longest := data.get("longest_frames", {}).get(split, 0)) > limit:

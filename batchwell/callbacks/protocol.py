@@ -16,7 +16,7 @@ from batchwell.plain import without_numpy
 from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
 from batchwell.redaction import redact
 from batchwell.results import UNCERTAINTIES
-from batchwell.training.record import count_trained_on, record_of, steps_of, unknown_options
+from batchwell.training.record import record_of, steps_of, trained_keys, unknown_options
 from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures
 
@@ -115,9 +115,9 @@ def _data(
         return protocol, [f"The batches do not come from the datamodule's {split} split."]
     dataset, steps = datamodule.dataset(split), [*datamodule.transforms, *datamodule.device_transforms]
     departures = [*spec["split_departures"][split], *step_departures(steps, getattr(model, "scored_fields", ()))]
-    keys = datamodule.example_keys(split)
-    if keys is not None and (count := count_trained_on(model, keys)):
-        departures.append(f"The model was trained on at least {count:,} of the {len(keys):,} examples that are scored.")
+    if (keys := trained_keys(model)) is not None and (count := datamodule.count_shared(split, keys)):
+        size = len(dataset)
+        departures.append(f"The model was trained on at least {count:,} of the {size:,} examples that are scored.")
     identity = datamodule.split_digest(split)
     facts = {"split_size": len(dataset), "split_digest": identity, "steps_in_scoring": list(map(describe_step, steps))}
     return protocol | facts, departures

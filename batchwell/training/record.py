@@ -77,10 +77,10 @@ def steps_of(model: LightningModule) -> int:
     return sum(stage["steps"] for stage in record_of(model)["stages"])
 
 
-def count_trained_on(model: LightningModule, keys: np.ndarray) -> int:
-    """How many of these examples the model is known to have been trained on."""
-    trained = record_of(model)["example_keys"]
-    return 0 if trained is None else int(np.isin(keys, trained.numpy(force=True).view(np.uint64)).sum())
+def trained_keys(model: LightningModule) -> np.ndarray | None:
+    """The keys of the examples that the model is known to have been trained on."""
+    keys = record_of(model)["example_keys"]
+    return None if keys is None else keys.numpy(force=True).view(np.uint64)
 
 
 def unknown_options(model: LightningModule) -> set[str]:

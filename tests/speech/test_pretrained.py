@@ -145,6 +145,12 @@ def test_the_data_tells_whether_its_examples_vary(data):
     assert [data(**each).varies_by_epoch for each in options] == [False, False, True, True]
 
 
+def test_noise_in_training_does_not_fill_the_cache(data):
+    noisy = data(train_transforms=[PerExample(torch.rand_like, "waveform")])
+    quiet_trainer(max_epochs=2).fit(SpeechCTC(encoder=PretrainedEncoder("tiny")), noisy)
+    assert not list(Path("cache").glob("pretrained*/**/*.npy"))
+
+
 def edit_config(**entries):
     path = Path("tiny/config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | entries))
