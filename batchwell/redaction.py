@@ -140,10 +140,12 @@ def _is_secret(name: str, value: object) -> bool:
     looks_random = (
         isinstance(value, str) and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])(?!(?:.*_){3})[\w+/=-]{20,}", value) is not None
     )
+    is_number = re.fullmatch(r"[-\d.e, ()[\]]{1,12}", str(value)) is not None
+    is_size = is_number and kind not in ("", *_KINDS_OF_SECRET_KEY)  # as in d_token=192
     return (
         last in _SECRET_WORDS
         or (last == "key" and (kind in _KINDS_OF_SECRET_KEY or looks_random))
-        or (last == "token" and kind not in _KINDS_OF_SYMBOL)
+        or (last == "token" and kind not in _KINDS_OF_SYMBOL and not is_size)
         or (kind, last) == ("connection", "string")
     )
 

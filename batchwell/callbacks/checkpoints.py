@@ -10,13 +10,14 @@ from typing import Any
 from weakref import proxy
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.divergence import require_finite
 from batchwell.files import keep_copy
+from batchwell.redaction import drop_hidden, redact
 from batchwell.training.checkpoint_files import is_runs_own, newest_checkpoint, requeue_checkpoints, saved_step
 from batchwell.training.install import make_exact
 
@@ -58,6 +59,12 @@ class _RunCheckpoint(ModelCheckpoint):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if self._first_step is not None and trainer.global_step > self._first_step:
             self._make_way(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if isinstance(options := checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
+            checkpoint[pl_module.CHECKPOINT_HYPER_PARAMS_KEY] = drop_hidden(redact(options))[0]
+        if isinstance(options := checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY), dict):
+            checkpoint[LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY] = redact(options)
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         # Lightning asks before `setup`, and would look in the logger's folder.

@@ -9,14 +9,20 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from batchwell.redaction import redact
 from batchwell.training.record import record_of, steps_of
 
 
 class SettingsLogger(Callback):
-    """Gives every logger the facts of training as hyperparameters, beside the model's own."""
+    """Gives every logger the facts of training as hyperparameters, beside the model's own without their secrets."""
 
     def __init__(self) -> None:
         self._is_due = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for owner in (pl_module, getattr(trainer, "datamodule", None)):
+            if isinstance(options := getattr(owner, "_hparams_initial", None), dict):  # what loggers get
+                options.update(redact(dict(options)))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_due = True

@@ -97,8 +97,12 @@ def _save_picture(datamodule: BaseDataModule, split: Split, path: Path) -> str |
             raise
         log.warning("There is no picture. %s", error)
         return None
-    with write_whole(path) as partial:
-        figure.savefig(partial, dpi=120)
+    try:
+        with write_whole(path) as partial:
+            figure.savefig(partial, dpi=120)
+    except OSError as error:
+        log.warning("The picture is not saved: %s. --picture names another place.", error)
+        return None
     return str(path)
 
 

@@ -71,6 +71,17 @@ def _changes(old: Settings, new: Settings, path: Path, place: str = "") -> Setti
     return changes
 
 
+def single_values(settings: Settings, prefix: str = "") -> Settings:
+    """The options that have a number, text or the like, by the names of their flags."""
+    values: Settings = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            values |= single_values(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        elif name != "class_path" and name not in FLAGS_OF_ONE_CALL and not isinstance(value, list):
+            values[f"{prefix}{name}"] = value
+    return values
+
+
 def without_appended(settings: Settings, flags: Sequence[str]) -> Settings:
     """Takes out the items that flags such as `--trainer.callbacks+=X` append, so that repeating a command adds none."""
     for flag, following in pairwise([*flags, ""]):

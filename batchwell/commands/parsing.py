@@ -135,7 +135,7 @@ class BatchwellCLI(LightningCLI):
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
             raise ValueError(f"{_shorten_parser_error(str(error))}\n{_HINT}") from error
-        given = drop_hidden(redact(self.config.as_dict()))[1] if self._hidden else []
+        given = drop_hidden(redact(parser.parse_args(args, defaults=False).as_dict()))[1] if self._hidden else []
         if missing := [name.replace("init_args.", "") for name in self._hidden if name not in given]:
             log.warning("A config holds no secrets. %s must come from the environment or a flag.", ", ".join(missing))
 

@@ -30,9 +30,10 @@ _STATE = (
     *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
     *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json", RECORD_OF_OUTPUTS),
 )
+_PICTURES = ("pictures/samples.png", "pictures/reconstructions.png", "pictures/curves.png")
 # A file of one of these names may be the user's.
 _OUTPUTS = (
-    *(f"pictures/{name}.png" for name in ("samples", "reconstructions", "curves")),
+    *_PICTURES,
     *(
         name.format(kind)
         for name in ("predictions{}.jsonl", "submission{}.csv", "errors{}.txt", "classes{}.csv", "decoder{}.yaml")
@@ -150,16 +151,22 @@ class RunFolder:
             log.warning("These files are kept, since the earlier run is not known to have written them: %s.", others)
         return [*state, *written, *([self.decoder] if self.decoder in outputs else [])]
 
-    def open(self, config_text: str, sources: dict[str, Settings], stale: Sequence[Path]) -> None:
+    def open(self, config_text: str, sources: dict[str, Settings] | None, stale: Sequence[Path]) -> None:
         """Makes way for a `fit` that has taken its first step, and saves its config."""
+        is_new_run = bool(stale) or not self.config.exists()
+        for picture in (self.path / name for name in _PICTURES if is_new_run):
+            if picture.is_file() and not is_output(picture, self.path):
+                keep_copy(picture)
         if self.has_users_config():
             log.warning("%s is your own file, so the settings of this fit are not saved there.", self.config)
         else:
             if self.config.exists() and not is_unedited(self.config):
                 log.warning("%s may hold your edits, and is kept as %s.", self.config, keep_copy(self.config).name)
-            for path, text in ((self.config, config_text), (self._record_of_sources, json.dumps(sources))):
-                with write_whole(path) as partial:
-                    partial.write_text(text, encoding="utf-8")
+            with write_whole(self.config) as partial:
+                partial.write_text(config_text, encoding="utf-8")
+            if sources is not None:
+                with write_whole(self._record_of_sources) as partial:
+                    partial.write_text(json.dumps(sources), encoding="utf-8")
         if self.decoder in stale and not is_output(self.decoder, self.path):
             keep_copy(self.decoder)  # it cannot stay, since the new run would decode with it
         for path in stale:

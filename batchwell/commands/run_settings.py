@@ -4,11 +4,22 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchwell.commands.layers import Layer, Settings, as_recorded, changes_since, read_settings, without_appended
+from batchwell.commands.layers import (
+    Layer,
+    Settings,
+    as_recorded,
+    changes_since,
+    read_settings,
+    single_values,
+    without_appended,
+)
 from batchwell.commands.run_folder import RunFolder
 from batchwell.commands.safe_parts import unsafe_parts
 from batchwell.commands.saved_config import is_saved_config, read_config
 from batchwell.configs import shipped_configs
+from batchwell.redaction import HIDDEN, redact
+
+_RUN_LENGTHS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}
 
 
 def evaluation_configs(
@@ -28,14 +39,29 @@ def training_configs(folder: RunFolder, configs: Sequence[Path], flags: Sequence
         return list(configs)
     if run.sources() is None:  # then a shipped config is taken to be the one that it came from
         configs = [config for config in configs if not _is_shipped(config)]
+        for config in configs:
+            _require_agreement(run, config, flags)
     return [_saved_layer(run, flags), *_beyond_saved(run, configs)]
 
 
-def sources_after_fit(folder: RunFolder, configs: Sequence[Path], flags: Sequence[str]) -> dict[str, Settings]:
-    """The configs that the run's settings will have come from, once this `fit` has saved them."""
+def sources_after_fit(folder: RunFolder, configs: Sequence[Path], flags: Sequence[str]) -> dict[str, Settings] | None:
+    """The configs that the run's settings will have come from, once this `fit` has saved them, if that is known."""
     run = _resumed_run(folder, configs, flags)
-    given = {_source_name(config): as_recorded(config) for config in configs if not folder.has_as_config(config)}
-    return ((run and run.sources()) or {}) | given
+    if (earlier := run.sources() if run else {}) is None:
+        return None
+    return earlier | {_source_name(each): as_recorded(each) for each in configs if not folder.has_as_config(each)}
+
+
+def _require_agreement(run: RunFolder, config: Path, flags: Sequence[str]) -> None:
+    """Without a record, a difference may be a later edit, which should count, or a first flag, which should stay."""
+    saved, given = single_values(read_settings(run.config)), single_values(read_settings(config))
+    settled = {flag.partition("=")[0].removeprefix("--").replace("init_args.", "") for flag in flags} | _RUN_LENGTHS
+    for name in (name for name in given if name in saved and name not in settled):
+        if given[name] != saved[name] and saved[name] not in (None, HIDDEN) and HIDDEN not in redact(str(given[name])):
+            raise ValueError(
+                f"{config} sets {name} to {given[name]}, but the run has {saved[name]}, perhaps from a flag. Give "
+                f"--{name} as a flag, or resume with --config {run.config}."
+            )
 
 
 def _resumed_run(folder: RunFolder, configs: Sequence[Path], flags: Sequence[str]) -> RunFolder | None:
@@ -61,14 +87,21 @@ def _beyond_saved(run: RunFolder, configs: Sequence[Path]) -> list[Path | Layer]
     """Of a config that the run came from, only later edits count. The rest would undo the run's first flags."""
     sources, layers = run.sources() or {}, list[Path | Layer]()
     for config in (config for config in configs if not run.has_as_config(config)):
-        recorded = sources.get(_source_name(config))
-        if recorded is None and (now := as_recorded(config)) in sources.values():  # it has been moved
-            recorded = now
-        if recorded is None:
+        if (recorded := _find_source(sources, config)) is None:
             layers.append(config)
         elif not _is_shipped(config):
             layers.append(changes_since(recorded, config)._replace(is_saved=_may_be_saved(config)))
     return layers
+
+
+def _find_source(sources: dict[str, Settings], config: Path) -> Settings | None:
+    """A config is known by its path, else by its contents, else by the name of a source that is no longer there."""
+    if (name := _source_name(config)) in sources:
+        return sources[name]
+    if (now := as_recorded(config)) in sources.values():
+        return now
+    moved = [path for path in sources if Path(path).name == config.name and not Path(path).exists()]
+    return sources[moved[-1]] if moved else None
 
 
 def _decoder_layer(run: RunFolder) -> Layer:

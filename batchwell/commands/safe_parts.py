@@ -10,7 +10,7 @@ from typing import Any
 from jsonargparse import Namespace, set_parsing_settings
 from jsonargparse._common import parsing_settings
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.pytorch import Callback, LightningDataModule, accelerators, loggers, plugins, profilers, strategies
+from lightning.pytorch import Callback, LightningDataModule, accelerators, plugins, profilers, strategies
 from torch import nn
 
 from batchwell.models.decoder import Decoder
@@ -22,11 +22,10 @@ _PACKAGES = (
     *(f"lightning.pytorch.{name}" for name in ("accelerators", "callbacks", "loggers", "plugins", "profilers")),
     "lightning.pytorch.strategies",
 )
-# Other loggers send to a server that the config names, and other strategies unpickle checkpoints in their own way.
+# A logger writes or sends to a place that the config names, and other strategies unpickle checkpoints in their own way.
 _KINDS = (
     *(nn.Module, LightningDataModule, BatchTransform, RandomTransform, Slot, Decoder, Callback),
-    *(loggers.CSVLogger, loggers.TensorBoardLogger, profilers.Profiler, accelerators.Accelerator),
-    *(plugins.Precision, ClusterEnvironment),
+    *(profilers.Profiler, accelerators.Accelerator, plugins.Precision, ClusterEnvironment),
 )
 _STRATEGIES = (strategies.DDPStrategy, strategies.SingleDeviceStrategy)
 _STRATEGY_NAME = re.compile(r"auto|single_device|ddp\w*")
@@ -53,7 +52,7 @@ def unsafe_parts(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         if "class_path" in value and not _is_safe_class(str(value["class_path"])):
             yield f"the class {value['class_path']}"
-        if name == "callbacks" and any(_option(value, part, "path") for part in ("init_args", "dict_kwargs")):
+        if name in ("callbacks", "profiler") and _names_a_place(value):
             yield f"a path for {value.get('class_path')} to write to"
         if name == "storage_options" and (unknown := drop_hidden(redact({name: value}))[1]):
             yield f"the option {unknown[0]}"
@@ -69,8 +68,10 @@ def unsafe_parts(value: Any, name: str = "") -> Iterator[str]:
         yield f"{getattr(value, '__name__', value)} as {name}"
 
 
-def _option(spec: Mapping[str, Any], part: str, name: str) -> Any:
-    return spec[part].get(name) if isinstance(spec.get(part), Mapping) else None
+def _names_a_place(part: Mapping[str, Any]) -> bool:
+    groups = (part.get("init_args"), part.get("dict_kwargs"))
+    options = {name: value for group in groups if isinstance(group, Mapping) for name, value in group.items()}
+    return any(options.get(name) for name in ("path", "dirpath", "filename"))
 
 
 def _is_safe_class(path: str) -> bool:

@@ -1,6 +1,7 @@
 """The command `tune`."""
 
 import argparse
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ def main(command: str, args: Sequence[str]) -> None:
     model, datamodule = run.model, run.datamodule
     if run.folder is None or not model.num_blanks or not isinstance(datamodule, BaseSpeechDataModule):
         raise ValueError("tune needs the folder of a run of SpeechCTC on one of batchwell's speech datamodules.")
+    if not os.access(run.folder.path, os.W_OK):
+        raise PermissionError(f"tune saves its decoder in {run.folder.path}, which is read-only. Tune a copy.")
     usual_lexicon = (
         "train" if model.alphabet.units == "characters" and options.language_model in ("train", "none") else "none"
     )

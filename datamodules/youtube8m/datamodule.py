@@ -334,10 +334,15 @@ class YouTube8MDataModule(BaseDataModule):
 
     @property
     def _has_own_features(self) -> bool:
-        return not all(index.layout.is_published for index in self.indexes.values())
+        return any(map(self._is_own, self.indexes.values()))
+
+    def _is_own(self, index: SplitIndex) -> bool:
+        # Google's extractor gives anyone's videos the published layout, but not YouTube-8M's classes.
+        has_other_classes = self.task == "videos" and self.num_classes < _PUBLISHED_CLASSES[2018]
+        return not index.layout.is_published or (has_other_classes and not index.kind.synthetic)
 
     def _frame_limit(self, index: SplitIndex) -> int | None:
-        return self.frame_limit or (self.published_frame_limit if index.layout.is_published else None)
+        return self.frame_limit or (None if self._is_own(index) else self.published_frame_limit)
 
     def _without_secrets(self, entry: str) -> str:
         location = entry.removeprefix("!")

@@ -44,13 +44,18 @@ def padded_batch(datamodule):
     return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
 
 
-@pytest.mark.parametrize("name", [name for name, (kind, *_) in cases.RUNS.items() if kind != "VAE"])
+# Of the others, a pretrained encoder cannot be exported, and the rest have code of their own.
+EXPORTABLE = [name for name in cases.RUNS if not name.startswith(("own-", "pretrained"))]
+
+
+@pytest.mark.parametrize("name", [name for name in EXPORTABLE if "VAE" not in cases.RUNS[name][0]])
 @pytest.mark.matrix
 def test_a_trained_model_exports(name, tmp_path):
     cases.write_data(tmp_path / "data")
-    run = cases.PINS / "runs" / name
+    run = cases.stored_run(name)
     model = getattr(models, cases.RUNS[name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
-    flags = ["--data.max_frames=null", "--data.batch_size=3"] if name.startswith(("ctc", "frame", "seq")) else []
+    has_budget = cases.RUNS[name][2] in ("TIMIT", "AN4", "Speech", "Slot")
+    flags = ["--trust", *(["--data.max_frames=null", "--data.batch_size=3"] if has_budget else [])]
     assert_exports(model, padded_batch(DataCLI("prepare", [run / "config.yaml"], flags).prepared_datamodule()))
 
 

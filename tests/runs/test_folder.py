@@ -392,7 +392,16 @@ def test_a_read_only_run_shows_its_score(capsys, monkeypatch):
     assert "The scores are not saved" in printed.err
     with pytest.raises(PermissionError, match="Give PredictionWriter another path"):
         main(["predict"])
+    main(["inspect", f"--config={RUN}"])
+    assert "The picture is not saved" in capsys.readouterr().err
     assert contents(RUN) == before
+
+
+def test_a_first_fit_keeps_the_users_picture():
+    (RUN / "pictures").mkdir(parents=True)
+    (RUN / "pictures/samples.png").write_text("mine")
+    main(SHORT)
+    assert (RUN / "pictures/samples.previous.png").read_text() == "mine"
 
 
 def script(epochs, seed=0, **options):

@@ -72,6 +72,30 @@ def test_a_moved_project_is_still_known(tmp_path, monkeypatch):
     assert saved("runs/job")["model"]["init_args"]["k"] == 2
 
 
+def test_so_is_one_that_was_moved_and_edited():
+    Path("old").mkdir()
+    Path("old/job.yaml").write_text(JOB)
+    main(["fit", "--config=old/job.yaml", *FIRST])
+    Path("old").rename("new").joinpath("job.yaml").write_text(JOB.replace("max_epochs: 1", "max_epochs: 2"))
+    main(["fit", "--config=new/job.yaml", "--ckpt_path=last"])
+    assert (saved("runs/job")["model"]["init_args"]["k"], saved("runs/job")["trainer"]["max_epochs"]) == (2, 2)
+
+
+def test_a_run_without_a_record_keeps_its_flags_or_asks(capsys):
+    Path("job.yaml").write_text(JOB)
+    main(["fit", "--config=job.yaml", *FIRST])
+    main([*FIT, *FIRST, "--trainer.max_epochs=1"])
+    for record in Path("runs").glob("*/.sources.json"):
+        record.unlink()
+    resume = ["fit", "--ckpt_path=last", "--trainer.max_epochs=2"]
+    assert "sets model.k to 3, but the run has 2" in refusal(capsys, *resume, "--config=job.yaml")
+    main([*resume, "--config=job.yaml", "--model.k=2"])
+    assert saved("runs/job")["data"]["init_args"]["batch_size"] == 7
+    main([*resume, f"--config={RUN}"])
+    main([*resume, "--config=mnist-iwae", "--trainer.max_epochs=3"])
+    assert saved()["model"]["init_args"]["k"] == 2
+
+
 def test_repeating_a_command_appends_nothing_twice():
     appended = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/nll"]
     appended += ["--data.train_transforms+", "{class_path: batchwell.transforms.Binarize}"]

@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.cli import main
+from batchwell.models import VAE
 from tests.runs.commands import FIT, RUN, checkpoint, refusal, results
 
 SHORT = [*FIT, "--trainer.max_epochs=1"]
@@ -74,6 +75,9 @@ def part(path, /, **options):
         {"trainer/callbacks": [part("PredictionWriter", path="imported")]},
         {"trainer/callbacks": [{"class_path": "ResultsWriter", "dict_kwargs": {"path": "imported"}}]},
         {"trainer/logger": part("MLFlowLogger", tracking_uri="http://127.0.0.1:9")},
+        {"trainer/logger": part("CSVLogger", save_dir="imported")},
+        {"trainer/profiler": part("SimpleProfiler", dirpath="imported", filename="notes")},
+        {"trainer/callbacks": [part("ModelCheckpoint", dirpath="imported")]},
         {"trainer/strategy": "deepspeed"},
         {"data/init_args/data_dir": "simplecache::file://data"},
     ],
@@ -97,7 +101,7 @@ def test_known_parts_need_no_trust():
     stopper = part("lightning.pytorch.callbacks.EarlyStopping", monitor="val/nll")
     steps = [part("PerExample", transform=part("torch.nn.Identity"), field="image")]
     edit({"trainer/callbacks": [stopper, "StopOnNaN"], "data/init_args/transforms": steps})
-    edit({"trainer/logger": part("CSVLogger", save_dir="logs"), "trainer/profiler": "simple"})
+    edit({"trainer/profiler": "simple"})
     main(["test", "--trainer.callbacks+=strangers.Own"])  # the user's own flags are not limited
     assert "test/nll" in results()["metrics"]
 
@@ -143,6 +147,23 @@ def test_only_the_command_line_turns_weights_only_off(capsys):
     assert not Path("unpickled").exists()
     main(["test", "--weights_only=false"])
     assert Path("unpickled").exists()
+
+
+class KeyedVAE(VAE):
+    def __init__(self, d_token: int = 8, api_key: str = "none", url: str = ""):
+        super().__init__(hidden_sizes=[2], latent_sizes=[2], test_samples=2)
+        self.save_hyperparameters()
+
+
+def test_a_models_secrets_are_in_no_file_and_its_sizes_stay(capsys):
+    model = part(f"{__name__}.KeyedVAE", d_token=192, api_key="dummy-key", url="http://amy:dummy-key@127.0.0.1/")
+    Path("own.yaml").write_text(yaml.safe_dump({"model": model}))
+    data = [flag for flag in SHORT if not flag.startswith("--model")]
+    main([*data, "--config=own.yaml", "--tensorboard"])
+    assert not [path for path in RUN.rglob("*") if path.is_file() and b"dummy-key" in path.read_bytes()]
+    assert "d_token: 192" in (RUN / "config.yaml").read_text()
+    main(["test"])
+    assert "model.api_key, model.url must come from" in capsys.readouterr().err
 
 
 class KeyedLogger(CSVLogger):

@@ -27,6 +27,11 @@ def write(name="pose", width=4, dtype=np.float32, lengths=LENGTHS):
     return {"data_dir": folder, "features": [name], "val_files": None}
 
 
+def test_own_videos_in_the_published_layout_are_known_by_their_classes():
+    data = opened(**write("rgb", 1024, np.uint8), num_classes=3)
+    assert (lengths(data, "rgb"), data.spec["protocol"]["dataset"]) == (LENGTHS, "own features")
+
+
 def lengths(data, name="pose"):
     return [len(example[name]) for example in data.train_dataset]
 
