@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, cast, get_args
 
 from jsonargparse import ActionYesNo
 from jsonargparse.typing import PositiveInt
@@ -17,6 +17,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from batchwell.cli import COMMANDS
+from batchwell.commands.launchers import launched_devices
 from batchwell.commands.layers import Layer, read_settings
 from batchwell.commands.run_folder import is_runs_config
 from batchwell.commands.safe_parts import only_safe_imports, unsafe_parts
@@ -135,7 +136,16 @@ class BatchwellCLI(LightningCLI):
             super().parse_arguments(parser, args)
         except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
             raise ValueError(f"{_shorten_parser_error(str(error))}\n{_HINT}") from error
-        given = drop_hidden(redact(parser.parse_args(args, defaults=False).as_dict()))[1] if self._hidden else []
+        if self._hidden:
+            self._warn_of_missing_secrets(parser.parse_args(cast(list[str], args), defaults=False).as_dict())
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        launched = zip(LEFT_TO_LAUNCHER, launched_devices(), strict=True)
+        unset = {name: value for name, value in launched if self.config.trainer[name] is None}
+        return super().instantiate_trainer(**unset, **kwargs)
+
+    def _warn_of_missing_secrets(self, settings: dict[str, Any]) -> None:
+        given = drop_hidden(redact(settings))[1]
         if missing := [name.replace("init_args.", "") for name in self._hidden if name not in given]:
             log.warning("A config holds no secrets. %s must come from the environment or a flag.", ", ".join(missing))
 

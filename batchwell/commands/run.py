@@ -27,11 +27,10 @@ from batchwell.callbacks.pictures import PictureWriter
 from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
-from batchwell.commands.launchers import launched_devices
 from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
 from batchwell.commands.run_folder import RunFolder, is_runs_config
 from batchwell.commands.run_settings import evaluation_configs, sources_after_fit, training_configs
-from batchwell.commands.saved_config import LEFT_TO_LAUNCHER, config_text, with_header
+from batchwell.commands.saved_config import config_text, with_header
 from batchwell.commands.trust import grant_trust
 from batchwell.extras import import_extra
 from batchwell.training.checkpoint_files import saved_step
@@ -99,8 +98,6 @@ class RunCLI(BatchwellCLI):
             first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
         kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
         kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.folder.path)}
-        launched = zip(LEFT_TO_LAUNCHER, launched_devices(), strict=True)
-        kwargs |= {name: value for name, value in launched if options[name] is None}
         return super().instantiate_trainer(**kwargs)
 
     def run(self) -> None:
