@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from batchwell.batch import Batch, Ragged, Sparse
+    from batchwell.batch.containers import Batch, Ragged, Sparse
     from batchwell.transcription import transcribe
 
 __all__ = ["Batch", "Ragged", "Sparse", "transcribe"]
@@ -17,5 +17,6 @@ def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return import_module(f"batchwell.{name}")
     if name in __all__:
-        return getattr(import_module("batchwell.transcription" if name == "transcribe" else "batchwell.batch"), name)
+        home = "transcription" if name == "transcribe" else "batch.containers"
+        return getattr(import_module(f"batchwell.{home}"), name)
     raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from batchwell.configs import shipped_configs
-from batchwell.redaction import redact
+from batchwell.saving.redaction import redact
 
 __all__ = ["main"]
 
@@ -58,7 +58,7 @@ def main(args: Sequence[str] | None = None) -> None:
         except KeyboardInterrupt:
             _fail("Interrupted.", status=128 + signal.SIGINT)
         except Exception as error:
-            from batchwell.errors import is_refusal, users_call
+            from batchwell.errors.refusals import is_refusal, users_call
 
             if os.environ.get("BATCHWELL_TRACEBACK") or not is_refusal(error):
                 raise

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.models.metrics.youtube8m import YouTube8MMetrics
 from batchwell.synthetic.youtube8m import write_youtube8m

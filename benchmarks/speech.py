@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.timit.datamodule import TIMITDataModule
 from batchwell.synthetic.timit import write_timit

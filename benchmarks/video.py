@@ -16,9 +16,9 @@ import numpy as np
 from crc32c import crc32c
 
 from batchwell import kernels
+from batchwell.batch.rows import zeros
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.datamodules.youtube8m.columns import Records
-from batchwell.rows import zeros
 from batchwell.synthetic.youtube8m import write_youtube8m
 from benchmarks.harness import TENSORFLOW_PYTHON, Side, Work, compare
 from benchmarks.video_work import NUM_CLASSES, WIDTHS, Form, epoch_of

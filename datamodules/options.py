@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 
 import numpy as np
 
-from batchwell.arguments import one_of, whole_number
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.transforms.compose import Transform
 
 Split = Literal["train", "val", "test", "predict"]

@@ -12,8 +12,8 @@ import numpy as np
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch import LightningDataModule
 
-from batchwell.plain import is_sequence, to_plain
-from batchwell.redaction import drop_hidden, redact
+from batchwell.saving.plain import is_sequence, to_plain
+from batchwell.saving.redaction import drop_hidden, redact
 from batchwell.transforms.slot import Slot
 
 log = logging.getLogger(__name__)

@@ -2,15 +2,15 @@
 
 from batchwell.models import layers, metrics
 from batchwell.models.base import ReferenceModel
-from batchwell.models.conv_vae import ConvVAE
-from batchwell.models.decoder import Alphabet, Decoder
-from batchwell.models.frame_classifier import FrameClassifier
-from batchwell.models.latent import LatentModel
-from batchwell.models.pretrained import PretrainedEncoder
+from batchwell.models.images.conv_vae import ConvVAE
+from batchwell.models.images.latent import LatentModel
+from batchwell.models.images.vae import VAE
 from batchwell.models.sequence_classifier import SequenceClassifier
-from batchwell.models.speech_ctc import SpeechCTC
-from batchwell.models.vae import VAE
-from batchwell.models.video_classifier import VideoClassifier
+from batchwell.models.speech.ctc import SpeechCTC
+from batchwell.models.speech.decoder import Alphabet, Decoder
+from batchwell.models.speech.frame_classifier import FrameClassifier
+from batchwell.models.speech.pretrained import PretrainedEncoder
+from batchwell.models.video.classifier import VideoClassifier
 
 __all__ = [
     "VAE",

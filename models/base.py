@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor
 from torchmetrics import Metric
 
-from batchwell.plain import without_numpy
+from batchwell.saving.plain import without_numpy
 from batchwell.training.install import put_first, track_training
 from batchwell.training.record import forget_record, load_record, save_record
 

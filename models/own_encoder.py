@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchwell.batch import Batch, Ragged
-from batchwell.frames import Frames
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import Frames
 from batchwell.models.modes import eval_mode
-from batchwell.models.pretrained import PretrainedEncoder
+from batchwell.models.speech.pretrained import PretrainedEncoder
 
 _CONTRACT = "forward(inputs [B, T, ...], lengths [B]) must return (outputs [B, T', width], lengths [B])"
 _TRIAL_FRAMES, _TRIAL_SAMPLES = 200, 32_000

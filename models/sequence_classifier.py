@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
-from batchwell.arguments import one_of
-from batchwell.batch import Batch, Ragged
-from batchwell.frames import padded_size, without_padding
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import padded_size, without_padding
+from batchwell.errors.arguments import one_of
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.convolution import SequenceConv
 from batchwell.models.layers.linear import MultiLinear, SparseLinear

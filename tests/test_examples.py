@@ -2,6 +2,7 @@ import json
 import runpy
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ import torch
 
 from batchwell.cli import main
 from batchwell.testing import check_datamodule
-from examples.ragged_dataset import SeriesDataModule
 from tests.helpers import QUIET, ready
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -71,15 +71,20 @@ def test_new_dataset(tmp_path):
     assert datamodule.spec["fields"]["features"]["shape"] == [2]
 
 
+def test_the_ragged_dataset_is_short():
+    assert len((EXAMPLES / "ragged_dataset.py").read_text().splitlines()) < 60
+
+
 @pytest.mark.matrix
-def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_path):
+@pytest.mark.parametrize("module", ["examples.ragged_dataset", "tests.support.series_by_hand"])
+def test_ragged_dataset_keeps_the_promises_and_a_reference_model_learns_it(tmp_path, module):
     rng = np.random.default_rng(0)
     for split, size in (("train", 300), ("val", 40), ("test", 40)):
         rows = ([n % 2, *(50 + rng.normal(0, 1 + 4 * (n % 2), rng.integers(10, 40))).round(2)] for n in range(size))
         (tmp_path / f"{split}.txt").write_text("\n".join(" ".join(map(str, row)) for row in rows))
-    check_datamodule(partial(SeriesDataModule, tmp_path, num_classes=2))
+    check_datamodule(partial(import_module(module).SeriesDataModule, tmp_path, num_classes=2))
 
-    data = ["--data=examples.ragged_dataset.SeriesDataModule", f"--data.data_dir={tmp_path}", "--data.num_classes=2"]
+    data = [f"--data={module}.SeriesDataModule", f"--data.data_dir={tmp_path}", "--data.num_classes=2"]
     main(["fit", *data, "--model=SequenceClassifier", "--model.input_slot=series", "--trainer.max_epochs=10", *QUIET])
     (tmp_path / "train.txt").unlink()  # the statistics now come from the checkpoint alone
     main(["test"])

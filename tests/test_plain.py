@@ -7,7 +7,7 @@ import torch
 
 from batchwell.datamodules import YouTube8MDataModule, write_shards
 from batchwell.models import VideoClassifier
-from batchwell.plain import to_plain, without_numpy
+from batchwell.saving.plain import to_plain, without_numpy
 from tests.helpers import quiet_trainer
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from batchwell.redaction import HIDDEN, drop_hidden, redact
+from batchwell.saving.redaction import HIDDEN, drop_hidden, redact
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchwell.arguments import one_of
-from batchwell.batch import Batch, Ragged, get_field
-from batchwell.frames import Frames
+from batchwell.batch.containers import Batch, Ragged, get_field
+from batchwell.batch.frames import Frames
+from batchwell.errors.arguments import one_of
 from batchwell.transforms.compose import BatchTransform
 from batchwell.transforms.pad import IGNORED_LABEL
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchwell.batch import Batch, Ragged
-from batchwell.frames import Frames
-from batchwell.offsets import length_mask
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import Frames
+from batchwell.batch.offsets import length_mask
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, one_hot
 from batchwell.transforms.compose import BatchTransform
 from batchwell.transforms.pad import IGNORED_LABEL

@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.transforms.columns import join_column
 from batchwell.transforms.compose import Compose, Transform
 from batchwell.transforms.slot import Slot, Slots, parse_slots

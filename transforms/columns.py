@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell import kernels
-from batchwell.batch import Ragged, Sparse
+from batchwell.batch.containers import Ragged, Sparse
 from batchwell.transforms.slot import Slot
 
 Items: TypeAlias = Sequence[Any] | NDArray[Any]

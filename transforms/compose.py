@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from batchwell.batch import Batch, num_examples
-from batchwell.plain import without_numpy
+from batchwell.batch.containers import Batch, num_examples
+from batchwell.saving.plain import without_numpy
 from batchwell.transforms.noise import Noise
 
 

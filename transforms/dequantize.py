@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, get_field
-from batchwell.offsets import Array, length_mask
-from batchwell.quantization import MAXIMUM, MINIMUM, scale_and_bias
-from batchwell.rows import Conversion, gather_sequences
+from batchwell.batch.containers import Batch, Ragged, get_field
+from batchwell.batch.offsets import Array, length_mask
+from batchwell.batch.quantization import MAXIMUM, MINIMUM, scale_and_bias
+from batchwell.batch.rows import Conversion, gather_sequences
 from batchwell.transforms.compose import BatchTransform
 
 _PIECE_VALUES = 1 << 18  # a dense field is converted in pieces, which threads can share

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, get_field
-from batchwell.frames import constant
+from batchwell.batch.containers import Batch, Ragged, get_field
+from batchwell.batch.frames import constant
 from batchwell.transforms.compose import BatchTransform
 
 INT16_SCALE = 32768.0

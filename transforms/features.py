@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from batchwell.arguments import one_of, whole_number
-from batchwell.batch import Batch, Ragged
-from batchwell.frames import Frames, constant
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import Frames, constant
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.transforms.compose import BatchTransform
 
 FRAMEWISE_FIELDS = ("frame_labels", "alignment")

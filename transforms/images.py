@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.arguments import one_of
-from batchwell.batch import Batch, get_field
+from batchwell.batch.containers import Batch, get_field
+from batchwell.errors.arguments import one_of
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

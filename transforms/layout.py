@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse, get_field, num_examples, select_examples
-from batchwell.frames import Frames
+from batchwell.batch.containers import Batch, Ragged, Sparse, get_field, num_examples, select_examples
+from batchwell.batch.frames import Frames
 from batchwell.transforms.compose import BatchTransform
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.arguments import whole_number
-from batchwell.batch import Batch, Ragged
-from batchwell.offsets import row_owners
-from batchwell.rows import zeros
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.offsets import row_owners
+from batchwell.batch.rows import zeros
+from batchwell.errors.arguments import whole_number
 from batchwell.transforms.compose import BatchTransform
 
 

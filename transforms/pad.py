@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
 from batchwell.transforms.compose import BatchTransform
 
 IGNORED_LABEL = -100  # the default ignore_index of PyTorch's losses

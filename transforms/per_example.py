@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from batchwell.batch import Batch, Ragged, get_field
+from batchwell.batch.containers import Batch, Ragged, get_field
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

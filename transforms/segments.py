@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchwell.arguments import whole_number
-from batchwell.batch import Batch, Ragged
-from batchwell.buffers import recycled_empty
-from batchwell.devices import move
+from batchwell.batch.buffers import recycled_empty
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.devices import move
+from batchwell.errors.arguments import whole_number
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from batchwell.arguments import one_of, whole_number
+from batchwell.errors.arguments import one_of, whole_number
 
 SlotKind = Literal["dense", "index", "sparse_binary", "sparse_float", "text", "category"]
 Splitting = Literal["words", "whitespace", "characters"]

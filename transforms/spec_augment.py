@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch
-from batchwell.devices import move
-from batchwell.frames import Frames
+from batchwell.batch.containers import Batch
+from batchwell.batch.devices import move
+from batchwell.batch.frames import Frames
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.noise import Noise
 

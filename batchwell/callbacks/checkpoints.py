@@ -16,8 +16,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.divergence import require_finite
-from batchwell.files import keep_copy
-from batchwell.redaction import drop_hidden, redact
+from batchwell.saving.redaction import drop_hidden, redact
+from batchwell.saving.whole_files import keep_copy
 from batchwell.training.checkpoint_files import is_runs_own, newest_checkpoint, requeue_checkpoints, saved_step
 from batchwell.training.install import make_exact
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.callbacks.outputs import optional_output, write_output
 from batchwell.callbacks.protocol import is_cut_short
+from batchwell.runs.outputs import optional_output, write_output
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.callbacks.logs import log_picture
-from batchwell.callbacks.outputs import note_output
-from batchwell.files import write_whole
+from batchwell.runs.outputs import note_output
+from batchwell.saving.whole_files import write_whole
 
 _COLUMNS = 3
 

@@ -9,7 +9,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from batchwell.redaction import redact
+from batchwell.saving.redaction import redact
 from batchwell.training.record import record_of, steps_of
 
 

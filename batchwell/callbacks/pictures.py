@@ -8,10 +8,10 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from batchwell.batch.image_grid import image_grid
 from batchwell.callbacks.logs import log_picture
-from batchwell.callbacks.outputs import note_output, optional_output
-from batchwell.files import write_whole
-from batchwell.pictures import image_grid
+from batchwell.runs.outputs import note_output, optional_output
+from batchwell.saving.whole_files import write_whole
 
 _COLUMNS = 10
 

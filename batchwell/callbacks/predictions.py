@@ -13,9 +13,9 @@ from typing import IO, Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.batch import Ragged, Sparse
-from batchwell.callbacks.outputs import write_output
+from batchwell.batch.containers import Ragged, Sparse
 from batchwell.callbacks.protocol import is_cut_short
+from batchwell.runs.outputs import write_output
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from lightning.pytorch import LightningModule, Trainer
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
 from batchwell.models.base import ReferenceModel
-from batchwell.plain import without_numpy
-from batchwell.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
-from batchwell.redaction import redact
-from batchwell.results import UNCERTAINTIES
+from batchwell.saving.plain import without_numpy
+from batchwell.saving.redaction import redact
+from batchwell.scores.published import BENCHMARKS, IN_TRAINING, overridden_members, setting_departures
+from batchwell.scores.results import UNCERTAINTIES
 from batchwell.training.record import record_of, steps_of, trained_keys, unknown_options
 from batchwell.transforms.compose import describe_step
 from batchwell.transforms.effects import step_departures

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.cli import COMMANDS
-from batchwell.commands.saved_config import is_saved_config, read_config
-from batchwell.comparison import Run, compare
-from batchwell.results import UNCERTAINTIES, Results
+from batchwell.runs.saved_config import is_saved_config, read_config
+from batchwell.scores.comparison import Run, compare
+from batchwell.scores.results import UNCERTAINTIES, Results
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from tqdm.auto import tqdm
 
 from batchwell.callbacks.protocol import model_protocol
 from batchwell.cli import COMMANDS
-from batchwell.commands.run_folder import RunFolder
-from batchwell.commands.run_settings import evaluation_configs
 from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
-from batchwell.files import write_whole
-from batchwell.models.video_classifier import VideoClassifier
-from batchwell.models.video_weights import class_ids
+from batchwell.models.video.classifier import VideoClassifier
+from batchwell.models.video.weights import class_ids
+from batchwell.runs.run import RunFolder
+from batchwell.runs.settings import evaluation_configs
+from batchwell.saving.whole_files import write_whole
 
 _OF_ONE_MODEL = ("parameters", "training", "training_steps")
 

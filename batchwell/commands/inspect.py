@@ -11,15 +11,15 @@ import numpy as np
 from jsonargparse import ActionYesNo
 from lightning.pytorch.cli import LightningArgumentParser
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.commands.parsing import DataCLI, split_configs
-from batchwell.commands.run_folder import RunFolder
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example_lengths
 from batchwell.datamodules.options import Split
-from batchwell.errors import is_refusal, users_call
-from batchwell.files import write_whole
+from batchwell.errors.refusals import is_refusal, users_call
 from batchwell.kernels import describe_reader
+from batchwell.runs.run import RunFolder
+from batchwell.saving.whole_files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -18,20 +18,20 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from batchwell.cli import COMMANDS
 from batchwell.commands.launchers import launched_devices
-from batchwell.commands.layers import Layer, read_settings
-from batchwell.commands.run_folder import is_runs_config
-from batchwell.commands.safe_parts import only_safe_imports, unsafe_parts
-from batchwell.commands.saved_config import (
+from batchwell.configs import shipped_configs
+from batchwell.datamodules.base import BaseDataModule
+from batchwell.runs.layers import Layer, read_settings
+from batchwell.runs.run import is_runs_config
+from batchwell.runs.safe_parts import only_safe_imports, unsafe_parts
+from batchwell.runs.saved_config import (
     FLAGS_OF_ONE_CALL,
     LEFT_TO_LAUNCHER,
     as_yaml,
     config_text,
     read_config,
 )
-from batchwell.commands.trust import grant_trust, is_trusted
-from batchwell.configs import shipped_configs
-from batchwell.datamodules.base import BaseDataModule
-from batchwell.redaction import drop_hidden, redact
+from batchwell.runs.trust import grant_trust, is_trusted
+from batchwell.saving.redaction import drop_hidden, redact
 
 log = logging.getLogger(__name__)
 

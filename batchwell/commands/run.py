@@ -28,11 +28,11 @@ from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
 from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
-from batchwell.commands.run_folder import RunFolder, is_runs_config
-from batchwell.commands.run_settings import evaluation_configs, sources_after_fit, training_configs
-from batchwell.commands.saved_config import config_text, with_header
-from batchwell.commands.trust import grant_trust
-from batchwell.extras import import_extra
+from batchwell.errors.extras import import_extra
+from batchwell.runs.run import RunFolder, is_runs_config
+from batchwell.runs.saved_config import config_text, with_header
+from batchwell.runs.settings import evaluation_configs, sources_after_fit, training_configs
+from batchwell.runs.trust import grant_trust
 from batchwell.training.checkpoint_files import saved_step
 from batchwell.training.internals.queries import start_afresh
 

@@ -12,9 +12,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from batchwell.cli import COMMANDS
 from batchwell.commands.parsing import TRUST_HELP, BatchwellCLI
-from batchwell.commands.run_folder import RunFolder
-from batchwell.commands.run_settings import evaluation_configs
-from batchwell.models.acoustic import AcousticModel
+from batchwell.models.speech.acoustic import AcousticModel
+from batchwell.runs.run import RunFolder
+from batchwell.runs.settings import evaluation_configs
 from batchwell.transcription.checkpoints import load_model
 
 

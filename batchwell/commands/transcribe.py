@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from batchwell.callbacks.outputs import write_output
 from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
 from batchwell.datamodules.speech.recording import Recording
+from batchwell.runs.outputs import write_output
 from batchwell.transcription.formats import FORMATS, Timed
 from batchwell.transcription.inputs import find_recordings, transcript_files, transcript_of
 from batchwell.transcription.pieces import Pieces, Stretch, hear

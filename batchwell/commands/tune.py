@@ -11,8 +11,6 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from tqdm.auto import tqdm
 
-from batchwell.callbacks.outputs import write_output
-from batchwell.commands.saved_config import config_text
 from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
 from batchwell.datamodules.options import splits_of
 from batchwell.datamodules.speech.base import BaseSpeechDataModule
@@ -20,7 +18,9 @@ from batchwell.decoding.beam_search import SPACE, BeamSearch
 from batchwell.decoding.lexicon import read_lexicon
 from batchwell.decoding.ngrams import write_arpa
 from batchwell.decoding.tuning import best_weights
-from batchwell.models.acoustic import AcousticModel
+from batchwell.models.speech.acoustic import AcousticModel
+from batchwell.runs.outputs import write_output
+from batchwell.runs.saved_config import config_text
 from batchwell.spelling import normalize_text
 from batchwell.training.record import steps_of
 

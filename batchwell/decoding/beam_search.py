@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.arguments import whole_number
 from batchwell.decoding.lexicon import read_lexicon, spell_words
 from batchwell.decoding.ngrams import UNKNOWN, copy_for_kenlm
 from batchwell.decoding.variants import summed_over_variants
-from batchwell.extras import import_extra
-from batchwell.models.decoder import Alphabet, Decoder
+from batchwell.errors.arguments import whole_number
+from batchwell.errors.extras import import_extra
+from batchwell.models.speech.decoder import Alphabet, Decoder
 from batchwell.spelling import normalize_text
 
 log = logging.getLogger(__name__)

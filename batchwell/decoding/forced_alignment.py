@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.models.decoder import Alphabet
+from batchwell.models.speech.decoder import Alphabet
 
 MAX_LATTICE = 1 << 29  # frames times states; each takes a byte
 SILENCES = frozenset({" ", "sil", "h#", "pau"})

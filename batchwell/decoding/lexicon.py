@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from batchwell.datamodules.formats.text import read_lines
-from batchwell.models.decoder import Alphabet
+from batchwell.models.speech.decoder import Alphabet
 from batchwell.spelling import normalize_text
 
 log = logging.getLogger(__name__)

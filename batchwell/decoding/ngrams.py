@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batchwell.arguments import whole_number
 from batchwell.datamodules.formats.text import read_lines
-from batchwell.files import write_whole
+from batchwell.errors.arguments import whole_number
+from batchwell.saving.whole_files import write_whole
 
 START, END, UNKNOWN = MARKERS = ("<s>", "</s>", "<unk>")
 MAX_ORDER = 6  # KenLM's, as its wheels are built

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from batchwell.extras import import_extra
+from batchwell.errors.extras import import_extra
 
 # The ways to write the tokens so far, by their last words: the inner model's state, and the share of the probability.
 _Readings = dict[tuple[int, ...], tuple[Any, float]]

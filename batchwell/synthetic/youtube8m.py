@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.arguments import one_of
+from batchwell.batch.quantization import BIAS, SCALE
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RGB_WIDTH, serialize_video
 from batchwell.datamodules.youtube8m.segment_dataset import SEGMENT_FRAMES
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
-from batchwell.files import write_whole
-from batchwell.quantization import BIAS, SCALE
+from batchwell.errors.arguments import one_of
+from batchwell.saving.whole_files import write_whole
 
 TOPICS = (
     *("Lighthouse", "Accordion", "Kite", "Glacier", "Tram", "Pottery", "Heron", "Fencing"),

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse
-from batchwell.frames import without_padding
+from batchwell.batch.containers import Batch, Ragged, Sparse
+from batchwell.batch.frames import without_padding
 from batchwell.transforms.images import unit_grey
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
-from batchwell.plain import to_plain
-from batchwell.published import overridden_members
-from batchwell.redaction import redact
+from batchwell.saving.plain import to_plain
+from batchwell.saving.redaction import redact
+from batchwell.scores.published import overridden_members
 
 Record = dict[str, Any]
 

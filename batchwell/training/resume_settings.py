@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from torch.optim.lr_scheduler import LambdaLR
 
-from batchwell.plain import without_numpy
+from batchwell.saving.plain import without_numpy
 from batchwell.training.internals.counters import Counters
 from batchwell.training.record import record_of
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchwell.datamodules.speech.audio import read_audio
-from batchwell.models.acoustic import AcousticModel
+from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.transcription.checkpoints import load_model
 from batchwell.transcription.recognizer import Recognizer
 from batchwell.transforms.compose import Transform

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from batchwell.models.acoustic import AcousticModel
-from batchwell.models.frame_classifier import FrameClassifier
-from batchwell.models.speech_ctc import SpeechCTC
+from batchwell.models.speech.acoustic import AcousticModel
+from batchwell.models.speech.ctc import SpeechCTC
+from batchwell.models.speech.frame_classifier import FrameClassifier
 
 _MODELS: dict[str, type[AcousticModel]] = {"SpeechCTC": SpeechCTC, "FrameClassifier": FrameClassifier}
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from batchwell.datamodules.formats.table import is_table
+from batchwell.datamodules.formats.delimited import is_table
 from batchwell.datamodules.formats.text import read_lines
 from batchwell.datamodules.speech.audio import Clip
 from batchwell.datamodules.speech.corpora import find_corpus

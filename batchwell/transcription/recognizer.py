@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.datamodules.speech.audio import Samples
 from batchwell.datamodules.speech.front_end import FrontEnd, feature_steps, repeat_steps
 from batchwell.datamodules.speech.signal_cache import normalized_alone
-from batchwell.models.acoustic import AcousticModel
 from batchwell.models.modes import eval_mode
+from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.transforms.compose import Compose, Transform
 from batchwell.transforms.features import Normalize
 from batchwell.transforms.noise import Noise

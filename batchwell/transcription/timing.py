@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.speech.phone_sets import PHONES, fold
 from batchwell.decoding.forced_alignment import Token, force_align, timed_tokens
-from batchwell.models.acoustic import AcousticModel
-from batchwell.offsets import array_offsets
+from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.spelling import normalize_text, split_symbols
 from batchwell.transcription.pieces import Stretch
 from batchwell.transcription.recognizer import Recognizer

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.arguments import whole_number
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
+from batchwell.batch.image_grid import image_grid
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.images.dataset import Columns, ImageDataset
 from batchwell.datamodules.images.own_files import Source, read_own_images
 from batchwell.datamodules.images.published import PublishedFiles
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split
-from batchwell.datamodules.storage.cache import digest
-from batchwell.pictures import image_grid
+from batchwell.errors.arguments import whole_number
 from batchwell.transforms.images import Binarization, Binarize
 
 if TYPE_CHECKING:

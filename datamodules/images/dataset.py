@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, content_keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import digest
 from batchwell.transforms.images import unit_grey
 
 Columns = Mapping[str, NDArray[Any] | MappedArray]

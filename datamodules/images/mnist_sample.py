@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part
 from batchwell.datamodules.images.dataset import Columns
 from batchwell.datamodules.options import LoaderOptions, only_loader_options
-from batchwell.extras import import_extra
+from batchwell.errors.extras import import_extra
 from batchwell.transforms.images import Binarization
 
 _TEST_SIZE = 500

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from batchwell.batch import Batch, Ragged, Sparse, num_examples
+from batchwell.batch.containers import Batch, Ragged, Sparse, num_examples
+from batchwell.datamodules.loading.digests import digest
 
 Indices = NDArray[np.int64]
 
@@ -35,6 +36,7 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         watched_files: The files that it was made from. If one changes, a loader warns and `setup` opens it anew.
         memory_version: Stands for any contents that lie in memory, and so can be edited in place. If it differs, as a
             new `object()` always does, `setup` opens the dataset anew.
+        unusable_reason: Why it cannot be read with the statistics at hand, as a message.
     """
 
     lengths: Indices | None = None
@@ -43,6 +45,7 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
     read_together = 0
     watched_files: Sequence[Path] = ()
     memory_version: object = None
+    unusable_reason: str | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -70,6 +73,16 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         """Further keys, by which a run of version 0.2 may have recorded the examples."""
         return None
 
+    def select(self, rows: ArrayLike) -> "BatchDataset":
+        """A view of these examples, in this order. It copies no data."""
+        from batchwell.datamodules.loading.views import View
+
+        return View(self, rows)
+
+    def fingerprint_of(self, rows: Indices) -> str:
+        """The `fingerprint` of a view. Checkpoints hold it, so a dataset that had another formula keeps that."""
+        return digest(self.fingerprint.encode(), rows) if self.fingerprint else ""
+
     def batch(self, indices: Indices) -> Batch:
         """Returns the fields of these examples, and their `index`."""
         fields, source = self.read(indices), f"{type(self).__name__}.read"
@@ -89,11 +102,16 @@ class BatchDataset(Dataset[dict[str, Any]], ABC):
         return {**fields, "index": torch.from_numpy(indices.astype(np.int64))}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        fields = self.batch(np.array([self._position(index)])).items()
+        return {name: (field.to_list() if isinstance(field, Ragged | Sparse) else field)[0] for name, field in fields}
+
+    def _position(self, index: int) -> int:
+        if self.unusable_reason:
+            raise ValueError(self.unusable_reason)
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
             raise IndexError(f"There is no example {index} in a dataset of {size}.")
-        fields = self.batch(np.array([index % size])).items()
-        return {name: (field.to_list() if isinstance(field, Ragged | Sparse) else field)[0] for name, field in fields}
+        return index % size
 
 
 def check_dataset(dataset: object, source: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch.containers import Batch, Ragged, Sparse
 from batchwell.datamodules.loading.dataset import BatchDataset, example_lengths
 from batchwell.datamodules.loading.pipeline import Pipeline
 

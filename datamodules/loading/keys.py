@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.offsets import ranges_end_to_end
+from batchwell.batch.offsets import ranges_end_to_end
 from batchwell.transforms.noise import GOLDEN_GAMMA, split_mix
 
 Keys = NDArray[np.uint64]

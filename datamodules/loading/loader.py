@@ -14,15 +14,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from batchwell.batch import Batch
-from batchwell.buffers import pinned_memory
+from batchwell.batch.buffers import pinned_memory
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.pipeline import CPU, Pipeline, pinned
 from batchwell.datamodules.loading.reading import read_batches
 from batchwell.datamodules.loading.sampler import PlanSampler, Request
-from batchwell.errors import REFUSAL_TYPES, WorkerTraceback, is_refusal
-from batchwell.files import FileWatch
-from batchwell.plain import to_plain
+from batchwell.errors.refusals import REFUSAL_TYPES, WorkerTraceback, is_refusal
+from batchwell.saving.plain import to_plain
 from batchwell.training.install import make_exact
 from batchwell.training.internals import queries
 
@@ -55,7 +54,7 @@ class Loader(DataLoader[Any]):
         sampler: PlanSampler,
         pipeline: Pipeline,
         pin: bool | None,
-        watch: FileWatch,
+        before_pass: Callable[[], None] | None,
         settings: dict[str, Any],
         **options: Any,
     ) -> None:
@@ -65,7 +64,7 @@ class Loader(DataLoader[Any]):
         super().__init__(dataset, sampler=sampler, **options)
         self.pipeline = pipeline
         self.pin = pin
-        self.watch = watch
+        self.before_pass = before_pass
         self.settings = settings
         self._idle_workers: list[DataLoader[Any]] = []
 
@@ -82,7 +81,8 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator, this runs at the first next(), by when Lightning has settled its counters.
-        self.watch.warn_of_changes()
+        if self.before_pass:
+            self.before_pass()
         requests, trainer = self._requests(), self.sampler.shared.running_trainer
         device = trainer.strategy.root_device if trainer else CPU
         pin = device.type == "cuda" if self.pin is None else self.pin and torch.cuda.is_available()

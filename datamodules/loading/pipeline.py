@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged
-from batchwell.devices import map_tensors, move_with_copy
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.devices import map_tensors, move_with_copy
 from batchwell.transforms.compose import Compose, RandomTransform, Transform, require_batch
 from batchwell.transforms.images import Binarize
 from batchwell.transforms.noise import Noise

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.loading.dataset import Indices
-from batchwell.offsets import array_offsets
 
 PLAN_VERSION = 1  # Raise it whenever a seed leads to other batches than before.
 

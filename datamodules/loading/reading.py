@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch.containers import Batch, Ragged, Sparse
+from batchwell.batch.offsets import Array, array_offsets
 from batchwell.datamodules.loading.sampler import Request
-from batchwell.offsets import Array, array_offsets
 
 Read = Callable[[Request], Batch]
 

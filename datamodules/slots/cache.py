@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch, Ragged, Sparse, num_examples
+from batchwell.batch.containers import Batch, Ragged, Sparse, num_examples
+from batchwell.batch.rows import gather_examples
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.keys import Keys
 from batchwell.datamodules.slots.dataset import SlotDataset, take_apart
 from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
-from batchwell.rows import gather_examples
 from batchwell.transforms.slot import Slot
 
 FORMAT_VERSION = 2

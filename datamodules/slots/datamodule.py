@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from torch.utils.data import IterableDataset
 
-from batchwell.arguments import one_of, whole_number
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
@@ -20,7 +20,8 @@ from batchwell.datamodules.slots.files import place_in
 from batchwell.datamodules.slots.picture import draw_slots
 from batchwell.datamodules.slots.sources import CollatedDataset, Examples, cache_file
 from batchwell.datamodules.slots.symbols import given_vocabulary, text_rules, vocabulary_from
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.transforms.pad import Pad
 from batchwell.transforms.slot import INTEGER_FIELDS, Slots, parse_slots
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch, Ragged, Sparse
+from batchwell.batch.containers import Batch, Ragged, Sparse
+from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
 from batchwell.datamodules.slots.files import BYTES_PER_PIECE, EXAMPLES_PER_PIECE
 from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols, renumbering
-from batchwell.offsets import array_offsets
 from batchwell.transforms.slot import Slot
 
 Parts = tuple[list[NDArray[Any]], list[NDArray[Any]]]

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchwell.datamodules.formats.table import column_name, is_table, read_table
+from batchwell.datamodules.formats.delimited import column_name, is_table, read_table
 from batchwell.datamodules.formats.text import parse_json_line, read_lines
-from batchwell.extras import import_extra
+from batchwell.errors.extras import import_extra
 from batchwell.transforms.slot import Slot
 
 ID = "id"

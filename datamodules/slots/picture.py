@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged, Sparse, select_examples
-from batchwell.frames import without_padding
-from batchwell.offsets import offsets_at, row_owners
+from batchwell.batch.containers import Batch, Ragged, Sparse, select_examples
+from batchwell.batch.frames import without_padding
+from batchwell.batch.offsets import offsets_at, row_owners
 from batchwell.transforms.slot import Slot
 
 if TYPE_CHECKING:

@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from batchwell.batch import Batch, Ragged, select_examples
+from batchwell.batch.containers import Batch, Ragged, select_examples
+from batchwell.batch.offsets import offsets_at
 from batchwell.datamodules.loading.dataset import Indices
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.loading.seeding import reseed, seeded
 from batchwell.datamodules.options import Split
@@ -23,8 +25,6 @@ from batchwell.datamodules.slots.cache import write_columns
 from batchwell.datamodules.slots.dataset import SlotDataset
 from batchwell.datamodules.slots.files import ID, from_cell, match_columns, place_in, read_pieces
 from batchwell.datamodules.slots.symbols import SymbolCounter
-from batchwell.datamodules.storage.cache import digest
-from batchwell.offsets import offsets_at
 from batchwell.transforms.collate import collate_samples
 from batchwell.transforms.slot import Slot
 

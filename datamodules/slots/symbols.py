@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import Array, array_offsets
 from batchwell.datamodules.formats.text import read_raw_lines
-from batchwell.offsets import Array, array_offsets
 from batchwell.transforms.slot import Slot
 
 log = logging.getLogger(__name__)

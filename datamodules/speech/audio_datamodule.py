@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast, get_args
 
 import numpy as np
 
-from batchwell.arguments import one_of
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
@@ -22,7 +22,8 @@ from batchwell.datamodules.speech.front_end import Features, FrontEnd
 from batchwell.datamodules.speech.listing import Listing, listing_entry, listing_files, write_listing
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
 from batchwell.datamodules.speech.speed import ChooseSpeed, checked_speeds
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.errors.arguments import one_of
 from batchwell.spelling import TextNormalization, Units
 
 

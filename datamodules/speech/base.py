@@ -5,9 +5,9 @@ from abc import abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
-from batchwell.arguments import one_of, whole_number
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
@@ -21,7 +21,7 @@ from batchwell.datamodules.speech.picture import draw_utterances
 from batchwell.datamodules.speech.signal_cache import Normalization, Statistics
 from batchwell.datamodules.speech.signals import CachedFeatures
 from batchwell.datamodules.speech.source import Source
-from batchwell.datamodules.storage.cache import digest
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.spelling import TextNormalization, Units
 from batchwell.transforms.alignment import PadAlignment
 from batchwell.transforms.compose import Transform

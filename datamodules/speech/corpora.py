@@ -8,8 +8,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchwell.datamodules.formats.table import is_table, read_table
+from batchwell.datamodules.formats.delimited import is_table, read_table
 from batchwell.datamodules.formats.text import read_json_lines, read_lines
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError
 from batchwell.datamodules.speech.recording import (
     EXAMPLE,
@@ -19,7 +20,6 @@ from batchwell.datamodules.speech.recording import (
     make_clip,
     parse_entry,
 )
-from batchwell.datamodules.storage.cache import digest
 
 Part = Path | list[Mapping[str, Any]]
 

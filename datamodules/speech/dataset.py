@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.offsets import array_offsets, gather_rows, ranges_end_to_end
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import content_keys
 from batchwell.datamodules.speech.cache import StoredSplit
 from batchwell.datamodules.speech.signal_cache import Statistics
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
 from batchwell.datamodules.speech.source import UNALIGNED
-from batchwell.offsets import array_offsets, gather_rows, ranges_end_to_end
 from batchwell.spelling import Units, join_symbols
 from batchwell.transforms.pad import IGNORED_LABEL
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from batchwell.arguments import one_of, whole_number
 from batchwell.datamodules.speech.audio import Samples, resample
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.transforms.alignment import FrameLabels, PadAlignment, UniformAlignment
 from batchwell.transforms.compose import Transform, step_name
 from batchwell.transforms.fbank import Fbank

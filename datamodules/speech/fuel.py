@@ -8,14 +8,14 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from crc32c import crc32c
 
-from batchwell.arguments import one_of
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule
 from batchwell.datamodules.speech.fuel_hdf5 import FuelHeader, read_header, read_utterances
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, fold, phones_of
 from batchwell.datamodules.speech.signal_cache import Statistics
 from batchwell.datamodules.speech.source import UNALIGNED, Signal, Source, Transcript
-from batchwell.datamodules.storage.cache import file_stamp
+from batchwell.datamodules.storage.stamps import file_stamp
+from batchwell.errors.arguments import one_of
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["dev", "valid", "val"], "test": ["test"], "predict": ["test"]}
 _BOUNDARIES = ("<start>", "<end>", "<stop>", "<s>", "</s>", "<bos>", "<eos>")

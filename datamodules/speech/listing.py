@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError
 from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.recording import EXAMPLE, Recording
 from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import CacheEntry, digest
-from batchwell.files import stamp_of
-from batchwell.offsets import array_offsets
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.stamps import stamp_of
 
 VERSION = 1
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from batchwell.arguments import one_of
+from batchwell.errors.arguments import one_of
 
 PhoneSet = Literal[61, 48, 39]
 

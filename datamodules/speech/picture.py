@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
+from batchwell.batch.frames import Frames
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.frames import Frames
 from batchwell.spelling import join_symbols
 from batchwell.transforms.fbank import Fbank
 

@@ -17,13 +17,15 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.speech.source import Source
 from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import CacheEntry, digest, is_out_of_space
+from batchwell.datamodules.storage.cache import CacheEntry, is_out_of_space
 from batchwell.datamodules.storage.parallel import run_in_parallel
-from batchwell.files import user_id, write_whole
-from batchwell.offsets import array_offsets
-from batchwell.plain import without_numpy
+from batchwell.saving.plain import without_numpy
+from batchwell.saving.private_folders import user_id
+from batchwell.saving.whole_files import write_whole
 
 VERSION = 3
 PART_SIZE = 64

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import array_offsets
+from batchwell.batch.rows import UNCHANGED, Conversion, gather_examples, gather_sequences
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.speech.audio_source import AudioSource
 from batchwell.datamodules.speech.signal_cache import Statistics, StoredSignals
-from batchwell.offsets import array_offsets
-from batchwell.rows import UNCHANGED, Conversion, gather_examples, gather_sequences
 
 
 class CachedFeatures:

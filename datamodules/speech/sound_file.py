@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.files import stamp_of
+from batchwell.datamodules.storage.stamps import stamp_of
 
 if TYPE_CHECKING:
     from soundfile import SoundFile

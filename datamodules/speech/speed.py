@@ -6,9 +6,9 @@ from numbers import Real
 import numpy as np
 import torch
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import stretched
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
-from batchwell.frames import stretched
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.features import FRAMEWISE_FIELDS
 from batchwell.transforms.noise import Noise

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.datamodules.loading.digests import digest_stream
 from batchwell.datamodules.speech.source import Transcript
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
-from batchwell.datamodules.storage.cache import digest_stream
 
 VERSION = 1
 _BLOCK_UTTERANCES, _BLOCK_LABELS = 1024, 1 << 20

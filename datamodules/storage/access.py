@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from batchwell.files import is_own
+from batchwell.saving.private_folders import is_own
 
 Origins = Mapping[str, Sequence[str]]  # the names of files, by their real folder
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell.batch import Ragged
-from batchwell.rows import gather_examples
+from batchwell.batch.containers import Ragged
+from batchwell.batch.rows import gather_examples
 
 
 class MappedArray:

@@ -1,10 +1,8 @@
 """The cache of derived files. An entry is whole or absent, and is named after all that went into it."""
 
 import errno
-import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -13,16 +11,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
 
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.storage import access
 from batchwell.datamodules.storage.folders import spare_folders
-from batchwell.files import is_own, make_private_folder, stamp_of
-from batchwell.plain import without_numpy
+from batchwell.datamodules.storage.stamps import file_stamp
+from batchwell.saving.plain import without_numpy
+from batchwell.saving.private_folders import is_own, make_private_folder
 
 log = logging.getLogger(__name__)
+
+LAYOUT_VERSION = 1  # of a `Table`'s files; every entry is rebuilt when it rises
 
 _MANIFEST = "manifest.json"
 
@@ -57,7 +57,11 @@ class CacheEntry:
         origins: Callable[[], Iterable[str | Path]] | None = None,
     ) -> None:
         self._stamps = [file_stamp(Path(path)) for path in sources]
-        self._recipe = {"version": version, "options": without_numpy(options), "sources": self._stamps}
+        self._recipe = {
+            "version": [LAYOUT_VERSION, version],
+            "options": without_numpy(options),
+            "sources": self._stamps,
+        }
         self.name = digest(json.dumps(self._recipe, sort_keys=True).encode())
         self._cache_dir, self._place, self._origins = Path(cache_dir), Path(kind, self.name), origins
         self._outdated: set[Path] = set()
@@ -166,29 +170,3 @@ def _is_whole(folder: Path) -> bool:
 @cache  # once, not for each entry
 def _report_spare(cache_dir: Path, reason: str, spare: Path) -> None:
     log.warning("Cannot write to the cache in %s (%s), so derived files go to %s.", cache_dir, reason, spare)
-
-
-def digest(*parts: bytes | NDArray[Any]) -> str:
-    """A short name for some contents."""
-    return digest_stream(parts)
-
-
-def digest_stream(parts: Iterable[bytes | NDArray[Any]]) -> str:
-    """The same for contents that need not fit in memory."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        if getattr(part, "dtype", None) == np.dtype(object):  # its bytes are addresses
-            part = repr(without_numpy(part)).encode()
-        hasher.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
-    return hasher.hexdigest()[:20]
-
-
-def file_stamp(path: Path) -> tuple[str, int, int, int]:
-    """A file's real path, size, modification time and change time."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        raise FileNotFoundError(
-            f"There is no file {path.absolute()}. Check the option that names it or its folder."
-        ) from None
-    return os.path.realpath(path), *stamp_of(status)

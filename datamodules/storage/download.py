@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from batchwell.datamodules.storage.retries import tries
-from batchwell.files import write_whole
-from batchwell.redaction import redact
+from batchwell.saving.redaction import redact
+from batchwell.saving.whole_files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from batchwell.files import user_id
+from batchwell.saving.private_folders import user_id
 
 
 def data_folder(data_dir: str | Path | None) -> Path:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from batchwell.arguments import one_of
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
 from batchwell.datamodules.timit.tree import TimitFiles
+from batchwell.errors.arguments import one_of
 
 # The core test set of the corpus's own documentation, and the development set that Kaldi made the convention.
 _CORE_TEST_SPEAKERS = """

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
-from batchwell.datamodules.youtube8m.options import Files, ShardOptions
+from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RecordKind
 from batchwell.datamodules.youtube8m.shards import locate
 
@@ -42,11 +42,11 @@ class AudioSetDataModule(YouTube8MDataModule):
         self,
         data_dir: str | Path | None = None,
         *,
-        train_files: Files = "bal_train",
-        val_files: Files = None,
+        train_files: FileEntries = "bal_train",
+        val_files: FileEntries = None,
         val_share: float = 0.05,
-        test_files: Files = "eval",
-        predict_files: Files = "eval",
+        test_files: FileEntries = "eval",
+        predict_files: FileEntries = "eval",
         **options: Unpack[ShardOptions],
     ) -> None:
         super().__init__(

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.loading.dataset import Indices
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.plan import FixedSize, Plan
-from batchwell.datamodules.storage.cache import digest
 
 Weights = NDArray[np.float64]
 

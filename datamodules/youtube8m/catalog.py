@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from batchwell.batch.offsets import Array, array_offsets
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.youtube8m.columns import Feature
 from batchwell.datamodules.youtube8m.split_index import SplitIndex
-from batchwell.offsets import Array, array_offsets
 
 CATALOG_VERSION = 1
 

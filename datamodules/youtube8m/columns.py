@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell import kernels
-from batchwell.buffers import recycled_empty
+from batchwell.batch.buffers import recycled_empty
+from batchwell.batch.offsets import Array
 from batchwell.datamodules.youtube8m.tf_example import decode_float_frames, decode_floats, decode_frames, parse_record
 from batchwell.datamodules.youtube8m.tfrecord import verified_payload
-from batchwell.offsets import Array
 
 NOT_A_RECORD = "the record is no Example or SequenceExample"
 

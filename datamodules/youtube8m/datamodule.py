@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 import numpy as np
 
-from batchwell.arguments import one_of, whole_number
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.storage.files import Files, is_url
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.youtube8m import faults
 from batchwell.datamodules.youtube8m.batching import VideoBatching, Window, balancing_weights, checked_weights
 from batchwell.datamodules.youtube8m.catalog import Catalog
 from batchwell.datamodules.youtube8m.columns import Form
 from batchwell.datamodules.youtube8m.dataset import VideoDataset
-from batchwell.datamodules.youtube8m.options import Files, Sampling, class_numbers, file_entries, wanted_features
+from batchwell.datamodules.youtube8m.options import FileEntries, Sampling, class_numbers, file_entries, wanted_features
 from batchwell.datamodules.youtube8m.picture import draw_videos
-from batchwell.datamodules.youtube8m.ranges import Storage, is_url
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
 from batchwell.datamodules.youtube8m.shards import find_shards, locate
 from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
-from batchwell.plain import without_numpy
+from batchwell.errors.arguments import one_of, whole_number
+from batchwell.saving.plain import without_numpy
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.dequantize import Dequantize
 from batchwell.transforms.multi_hot import MultiHot
@@ -103,11 +103,11 @@ class YouTube8MDataModule(BaseDataModule):
         self,
         data_dir: str | Path | None = None,
         *,
-        train_files: Files = "train*",
-        val_files: Files = "validate*",
+        train_files: FileEntries = "train*",
+        val_files: FileEntries = "validate*",
         val_share: float = 0.0,
-        test_files: Files = None,
-        predict_files: Files = "test*",
+        test_files: FileEntries = None,
+        predict_files: FileEntries = "test*",
         features: list[str] | dict[str, int] | None = None,
         num_classes: int | None = None,
         dequantize: bool = True,
@@ -125,7 +125,7 @@ class YouTube8MDataModule(BaseDataModule):
         **loader: Unpack[LoaderOptions],
     ) -> None:
         super().__init__(**loader)
-        self.storage = Storage(storage_options)
+        self.storage = Files(storage_options)
         named = self._without_secrets(str(data_dir or os.environ.get("BATCHWELL_DATA", "")))
         self.data_dir = named if is_url(named) else str(data_folder(data_dir))
         if not 0 <= val_share < 1:
@@ -134,7 +134,7 @@ class YouTube8MDataModule(BaseDataModule):
             raise ValueError("val_share holds validation out of training. Set val_files to null, or val_share to 0.")
         self.val_share = float(val_share)
         validation = train_files if self.val_share else val_files
-        files: dict[Split, Files] = {
+        files: dict[Split, FileEntries] = {
             "train": train_files,
             "val": validation,
             "test": validation if test_files is None else test_files,

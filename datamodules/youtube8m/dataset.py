@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from batchwell import kernels
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys
-from batchwell.datamodules.storage.cache import digest
+from batchwell.datamodules.storage.files import is_url
 from batchwell.datamodules.youtube8m.catalog import Catalog
-from batchwell.datamodules.youtube8m.ranges import is_url
 from batchwell.datamodules.youtube8m.split_index import SplitIndex
-from batchwell.offsets import array_offsets
 
 _MOST_THREADS = 4  # each holds a batch
 _BYTES_PER_READ = 20 << 20  # small batches are read several at a time, up to this

@@ -15,10 +15,10 @@ import requests
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from batchwell.arguments import one_of, whole_number
 from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, may_pass
 from batchwell.datamodules.storage.retries import tries
-from batchwell.redaction import redact
+from batchwell.errors.arguments import one_of, whole_number
+from batchwell.saving.redaction import redact
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell import kernels
-from batchwell.datamodules.youtube8m.ranges import Storage, is_url
-from batchwell.offsets import Array, array_offsets
+from batchwell.batch.offsets import Array, array_offsets
+from batchwell.datamodules.storage.files import Files, is_url
 
 
 class OpenFiles:
@@ -46,7 +46,7 @@ class ShardWindow:
         size: The shards in a window. Two windows are kept, since the batches that are read ahead may span both.
     """
 
-    def __init__(self, storage: Storage, files: Sequence[tuple[str, int]], size: int) -> None:
+    def __init__(self, storage: Files, files: Sequence[tuple[str, int]], size: int) -> None:
         self.storage, self.files, self.size = storage, files, size
         self._held: dict[int, memoryview] = {}
         self._lock = threading.Lock()

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from batchwell.arguments import whole_number
 from batchwell.datamodules.options import LoaderOptions
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, Wanted
-from batchwell.plain import without_numpy
+from batchwell.errors.arguments import whole_number
+from batchwell.saving.plain import without_numpy
 
-Files = str | list[str] | None
+FileEntries = str | list[str] | None
 Sampling = Literal["shuffle", "balanced"]
 
 _OTHER_FIELDS = ("id", "index", "labels", "rated")

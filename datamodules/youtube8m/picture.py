@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from batchwell.batch import Batch, Ragged
-from batchwell.frames import Frames
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import Frames
 from batchwell.transforms.dequantize import Dequantize
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import torch
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.youtube8m.columns import (
     NOT_A_RECORD,
     BadRecord,
@@ -27,7 +28,6 @@ from batchwell.datamodules.youtube8m.tf_example import (
     encode_frames,
     parse_record,
 )
-from batchwell.offsets import array_offsets
 
 RGB_WIDTH = 1024
 AUDIO_WIDTH = 128

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from batchwell.batch import Batch, Ragged
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.offsets import array_offsets, ranges_end_to_end
+from batchwell.batch.rows import gather_sequences
 from batchwell.datamodules.loading.dataset import Indices
-from batchwell.datamodules.storage.cache import digest
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.youtube8m.catalog import Catalog
 from batchwell.datamodules.youtube8m.columns import Feature, Form
 from batchwell.datamodules.youtube8m.dataset import VideoDataset, kept_classes
-from batchwell.offsets import array_offsets, ranges_end_to_end
-from batchwell.rows import gather_sequences
 
 SEGMENT_FRAMES = 5
 RATINGS = (

@@ -12,7 +12,7 @@ from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.youtube8m.catalog import Catalog
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
-from batchwell.datamodules.youtube8m.options import Files, ShardOptions, class_numbers
+from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions, class_numbers
 from batchwell.datamodules.youtube8m.records import RecordKind
 from batchwell.datamodules.youtube8m.segment_dataset import RATINGS, SegmentDataset
 from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
@@ -55,11 +55,11 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
         self,
         data_dir: str | Path | None = None,
         *,
-        train_files: Files = "validate*",
-        val_files: Files = None,
+        train_files: FileEntries = "validate*",
+        val_files: FileEntries = None,
         val_share: float = 0.1,
-        test_files: Files = None,
-        predict_files: Files = "test*",
+        test_files: FileEntries = None,
+        predict_files: FileEntries = "test*",
         features: list[str] | dict[str, int] | None = None,
         num_classes: int | None = None,
         **options: Unpack[ShardOptions],

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.formats.text import open_file
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.loading.digests import digest
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.files import Files, is_url
 from batchwell.datamodules.youtube8m.columns import BadRecord, Records
 from batchwell.datamodules.youtube8m.paddle_videos import read_paddle_videos
-from batchwell.datamodules.youtube8m.ranges import Storage, is_url
 from batchwell.datamodules.youtube8m.records import Layout, Wanted, examine_record, serialize_video
 from batchwell.datamodules.youtube8m.shards import Shard
 from batchwell.datamodules.youtube8m.tfrecord import (
@@ -44,7 +45,7 @@ _SMALL_SHARD_BYTES = 1 << 20  # indexing so little again costs less than a cache
 class ShardIndex:
     """Where each record of a shard lies, cached under the shard's location, size and version."""
 
-    def __init__(self, shard: Shard, storage: Storage, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool) -> None:
+    def __init__(self, shard: Shard, storage: Files, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool) -> None:
         self.shard, self.storage, self.cache_dir = shard, storage, cache_dir
         self.wanted, self.skip_corrupt = wanted, skip_corrupt
         self.converted = shard.is_pickle or shard.compressed

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from fsspec.utils import infer_compression
 
 from batchwell.datamodules.formats.text import read_lines
-from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
-from batchwell.redaction import redact
+from batchwell.datamodules.storage.files import REQUESTS_IN_FLIGHT, Files, is_url
+from batchwell.saving.redaction import redact
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", *PICKLE_SUFFIXES)
@@ -48,7 +48,7 @@ def locate(root: str, name: str | Path) -> str:
     return location if is_url(location) else str(Path(location).absolute())
 
 
-def find_shards(storage: Storage, root: str, entries: Sequence[str]) -> list[Shard]:
+def find_shards(storage: Files, root: str, entries: Sequence[str]) -> list[Shard]:
     """The shards that the entries name, in their order.
 
     Args:
@@ -91,7 +91,7 @@ def lost_files_to_case(locations: Sequence[str]) -> bool:
     return len({code.lower() for code in codes}) == len(codes) >= _CODES_TO_EXPECT_A_PAIR
 
 
-def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = True) -> list[Shard]:
+def _matches(storage: Files, pattern: str, shown: str, *, descends: bool = True) -> list[Shard]:
     found = dict(sorted(storage.glob(pattern).items()))
     for name in found:
         _refuse_added_chain(name, pattern, f"The listing of {shown}")
@@ -112,7 +112,7 @@ def _matches(storage: Storage, pattern: str, shown: str, *, descends: bool = Tru
     return shards
 
 
-def _listed(storage: Storage, root: str, file_list: Shard) -> list[Shard]:
+def _listed(storage: Files, root: str, file_list: Shard) -> list[Shard]:
     with storage.local_copy(file_list.location, file_list.size) as path:
         lines = [(number, storage.credentials.strip(locate(root, line))) for number, line in read_lines(path)]
     for number, location in lines:

@@ -12,18 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from batchwell.batch import Batch
+from batchwell.batch.containers import Batch
+from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import CacheEntry, digest
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.files import REQUESTS_IN_FLIGHT, Files, is_url
 from batchwell.datamodules.youtube8m.columns import BadRecord, Feature, Records
 from batchwell.datamodules.youtube8m.open_shards import OpenFiles, ShardWindow
-from batchwell.datamodules.youtube8m.ranges import REQUESTS_IN_FLIGHT, Storage, is_url
 from batchwell.datamodules.youtube8m.records import Layout, RecordKind, Wanted
 from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
 from batchwell.datamodules.youtube8m.shards import Shard, lost_files_to_case
 from batchwell.datamodules.youtube8m.tfrecord import MAX_PAYLOAD_BYTES
-from batchwell.offsets import array_offsets
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class SplitIndex:
     """Reads any video of a split by its number. Videos count through the shards in order."""
 
     def __init__(
-        self, shards: list[Shard], storage: Storage, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool
+        self, shards: list[Shard], storage: Files, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool
     ) -> None:
         self.shards = [ShardIndex(shard, storage, cache_dir, wanted, skip_corrupt=skip_corrupt) for shard in shards]
         self.storage = storage

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from batchwell.datamodules.formats.table import read_table
+from batchwell.datamodules.formats.delimited import read_table
 
 _NAME_COLUMNS = ("name", "display_name")
 

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.arguments import whole_number
 from batchwell.datamodules.youtube8m.options import wanted_features
 from batchwell.datamodules.youtube8m.records import frame_count_fault, serialize_video
 from batchwell.datamodules.youtube8m.tfrecord import MAX_PAYLOAD_BYTES, frame_record
-from batchwell.files import write_whole
+from batchwell.errors.arguments import whole_number
+from batchwell.saving.whole_files import write_whole
 
 
 def write_shards(

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from batchwell.arguments import whole_number
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import row_owners
+from batchwell.errors.arguments import whole_number
 from batchwell.models.layers.lengths import require_ragged
-from batchwell.offsets import row_owners
 
 
 class SequenceConv(nn.Module):

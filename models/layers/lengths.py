@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchwell.batch import Ragged
-from batchwell.offsets import Offsets, check_level, rank_by_length
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import Offsets, check_level, rank_by_length
 
 
 class RankTable(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchwell.arguments import whole_number
-from batchwell.batch import Ragged, Sparse
+from batchwell.batch.containers import Ragged, Sparse
+from batchwell.errors.arguments import whole_number
 from batchwell.models.layers.lengths import shared_offsets
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import locate_rows
 from batchwell.models.layers.lengths import require_ragged
 from batchwell.models.layers.pooling import sequence_pool
-from batchwell.offsets import locate_rows
 
 _MAX_PADDED_SIZE = 5  # times the number of real steps; beyond it, packing wins on the CPU too
 

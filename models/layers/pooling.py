@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from batchwell.arguments import one_of
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
+from batchwell.batch.offsets import offsets_at, row_owners
+from batchwell.errors.arguments import one_of
 from batchwell.models.layers.lengths import require_ragged
-from batchwell.offsets import offsets_at, row_owners
 
 PoolMode = Literal["sum", "average", "sqrt", "max", "first", "last"]
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from batchwell.batch import Ragged
-from batchwell.devices import on_host
+from batchwell.batch.containers import Ragged
+from batchwell.batch.devices import on_host
+from batchwell.batch.offsets import rank_by_length, step_sizes, time_major_rows
 from batchwell.models.layers.lengths import shared_offsets
-from batchwell.offsets import rank_by_length, step_sizes, time_major_rows
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

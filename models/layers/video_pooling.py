@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import sequence_pool, sequence_softmax
 from batchwell.models.modes import precise

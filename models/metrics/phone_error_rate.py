@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from batchwell.arguments import one_of
+from batchwell.errors.arguments import one_of
 from batchwell.models.metrics.error_rate import ErrorRate
 
 Scoring = Literal["kaldi", "speechbrain", "qcnn"]

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from batchwell.models.decoder import Alphabet
 from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
+from batchwell.models.speech.decoder import Alphabet
 from batchwell.spelling import join_symbols
 
 Labels = Sequence[Sequence[Any]]  # of each utterance; a symbol that has no label stands among them as text

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.arguments import whole_number
+from batchwell.errors.arguments import whole_number
 from batchwell.models.metrics.counting import CountingMetric
 from batchwell.models.metrics.youtube8m import sortable_bits
 

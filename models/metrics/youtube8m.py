@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchwell.arguments import whole_number
+from batchwell.errors.arguments import whole_number
 from batchwell.models.metrics.counting import CountingMetric
 
 # A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.

@@ -11,7 +11,7 @@ import pytest
 
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry
-from batchwell.files import write_whole
+from batchwell.saving.whole_files import write_whole
 
 fork = multiprocessing.get_context("fork")
 

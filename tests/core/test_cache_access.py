@@ -206,7 +206,7 @@ def test_the_temporary_folder_is_the_last_resort_unless_it_is_not_ours(caplog):
     assert mode(spare) == 0o700
     assert f"derived files go to {spare}" in caplog.text
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("batchwell.files.user_id", lambda: os.geteuid() + 1)
+        patch.setattr("batchwell.saving.private_folders.user_id", lambda: os.geteuid() + 1)
         assert not entry().is_built()
         with pytest.raises(OSError, match="cache_dir moves it"):
             built()

@@ -7,7 +7,7 @@ import torch
 from batchwell import Ragged
 from batchwell.datamodules import ArrayWriter, BaseDataModule, BatchDataset, CacheEntry, FixedSize, Plan, Steps, digest
 from batchwell.datamodules.loading.pipeline import Pipeline
-from batchwell.errors import is_refusal
+from batchwell.errors.refusals import is_refusal
 from batchwell.transforms import AddBoundaries, Collate, Dequantize, Pad, SortByLength, StripBoundaries
 from tests.helpers import assert_same_batches, indices, ready
 from tests.sequences.samples import TWELVE_SLOTS, random_samples

@@ -10,8 +10,8 @@ from torch.distributions import Bernoulli, Normal
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import ConvVAE
-from batchwell.models.conv_vae_network import Patches
-from batchwell.models.flow_prior import FlowPrior
+from batchwell.models.images.conv_vae_network import Patches
+from batchwell.models.images.flow_prior import FlowPrior
 from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import assert_carries_on, train
 

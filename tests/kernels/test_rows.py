@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from batchwell import kernels
-from batchwell.buffers import pinned_memory
-from batchwell.rows import UNCHANGED, Conversion, gather_sequences
+from batchwell.batch.buffers import pinned_memory
+from batchwell.batch.rows import UNCHANGED, Conversion, gather_sequences
 from batchwell.transforms import Collate, Slot
 from tests.youtube8m.shards import GOLDEN, opened
 

@@ -20,7 +20,7 @@ from batchwell.datamodules.loading.keys import row_keys
 from batchwell.datamodules.slots import sources
 from batchwell.datamodules.speech.sound_file import open_sound
 from batchwell.models import SequenceClassifier
-from batchwell.results import Results
+from batchwell.scores.results import Results
 from batchwell.transforms import Slot
 from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import assert_carries_on, train

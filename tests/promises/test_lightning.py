@@ -166,12 +166,11 @@ def test_a_split_from_an_earlier_call_does_not_stop_a_fit(corpus, tmp_path):
     assert (batch["text"], batch["phonemes"].tolist()) == (["a b"], [[0]])  # b is now a symbol that training never saw
 
 
-@pytest.mark.parametrize("hook", ["adopt", "apply_saved_spec"])
-def test_a_users_hook_is_called_by_either_name_and_undone_for_the_next_model(hook):
+def test_a_users_hook_is_undone_for_the_next_model():
     def take_over(self, spec):
         self.scale, self.added = spec["scale"], True
 
-    datamodule = type("Scaled", (Numbers,), {hook: take_over})()
+    datamodule = type("Scaled", (Numbers,), {"apply_saved_spec": take_over})()
     datamodule.scale = 1
 
     class Loads(Callback):

@@ -6,8 +6,8 @@ from lightning.fabric.utilities import apply_func
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from batchwell.batch.devices import move_with_copy, on_host
 from batchwell.datamodules import SlotDataModule, TIMITDataModule, YouTube8MDataModule
-from batchwell.devices import move_with_copy, on_host
 from batchwell.models import VAE, ConvVAE, FrameClassifier, SequenceClassifier, SpeechCTC, VideoClassifier, layers
 from batchwell.transforms import ConvReshape, SpecAugment
 from tests.helpers import quiet_trainer, ready

@@ -1,9 +1,7 @@
 """What is pinned of each release. This uses public names only, so that it runs on the releases too."""
 
 import hashlib
-import inspect
 import json
-import re
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -243,55 +241,6 @@ def resume_run(name):
     }
 
 
-# Names
-
-PACKAGES = ["", ".callbacks", ".cli", ".configs", ".datamodules", ".models", ".models.layers", ".models.metrics"]
-PACKAGES += [".synthetic", ".transforms"]
-DOCUMENTED = [
-    "batchwell.datamodules.formats.text.read_lines",
-    "batchwell.datamodules.storage.cache.CacheEntry",
-    "batchwell.synthetic.timit.write_timit",
-    "batchwell.synthetic.youtube8m.write_youtube8m",
-]
-
-
 def resolve(path):
     module, _, name = path.rpartition(".")
     return getattr(import_module(module), name)
-
-
-def public_names():
-    """Every name in an `__all__`, and each class and function of those also by the module that defines it."""
-    packages = [f"batchwell{package}" for package in PACKAGES]
-    names = [*DOCUMENTED, *(f"{package}.{name}" for package in packages for name in import_module(package).__all__)]
-    homes = {}
-    for name in names:
-        value = resolve(name)
-        if inspect.isclass(value) or inspect.isfunction(value):
-            homes[name] = f"{value.__module__}.{value.__name__}"
-    return {name: {"home": homes.get(name), "members": members(resolve(name))} for name in names}
-
-
-def members(value):
-    """The parameters of a function or constructor, under "", and those of a class's own public members."""
-    if inspect.isfunction(value):
-        return {"": parameters(value)}
-    found = {}
-    for owner in reversed(value.__mro__) if inspect.isclass(value) else ():
-        if owner.__module__.startswith("batchwell"):
-            for name in (*getattr(owner, "__annotations__", ()), *vars(owner)):
-                if name in ("__init__", "__call__") or not name.startswith("_"):
-                    member = getattr(value, name, None)
-                    found[name.replace("__init__", "")] = parameters(member) if inspect.isroutine(member) else None
-    return found
-
-
-def parameters(function):
-    """Each parameter as `NAME` or `NAME=DEFAULT`, with `*` before those that only take a keyword."""
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # a cached_property
-        return None
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    texts = [("* " if each.kind == each.KEYWORD_ONLY else "") + str(each) for each in bare if each.name != "self"]
-    return [re.sub(r" at 0x\w+", "", text) for text in texts]

@@ -1,6 +1,6 @@
 import pytest
 
-from batchwell.published import BENCHMARKS
+from batchwell.scores.published import BENCHMARKS
 from tests.images.files import publish_mnist, write_mnist
 
 

@@ -11,11 +11,11 @@ import torch
 import yaml
 from lightning.pytorch import Callback
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.callbacks import BestCheckpoint, LastCheckpoint, PictureWriter, PredictionWriter
 from batchwell.cli import main
-from batchwell.commands.run_folder import RunFolder
 from batchwell.datamodules import BinarizedMNISTDataModule
+from batchwell.runs.run import RunFolder
 from tests.core.numbers import Numbers
 from tests.helpers import quiet_trainer, read_json_lines
 from tests.promises.jobs import Net, make_job

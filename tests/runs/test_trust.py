@@ -70,7 +70,7 @@ def part(path, /, **options):
         {"data/init_args/transforms": ["batchwell.cli.os.system"]},
         {"data/init_args/transforms": ["batchwell.cli.main"]},
         {"data/init_args/transforms": [part("PerExample", transform="torch.load")]},
-        {"model/init_args/spec": {"any": part("batchwell.commands.run_folder.FileLock", lock_file="imported")}},
+        {"model/init_args/spec": {"any": part("batchwell.runs.run.FileLock", lock_file="imported")}},
         {"model/init_args/spec": {"any": part("batchwell.datamodules.ArrayWriter", path="imported")}},
         {"trainer/callbacks": [part("PredictionWriter", path="imported")]},
         {"trainer/callbacks": [{"class_path": "ResultsWriter", "dict_kwargs": {"path": "imported"}}]},

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell.batch import Ragged, Sparse
-from batchwell.offsets import offsets_at
+from batchwell.batch.containers import Ragged, Sparse
+from batchwell.batch.offsets import offsets_at
 from batchwell.transforms import Collate, Slot
 from tests.helpers import GOLDEN
 

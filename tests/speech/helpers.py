@@ -4,7 +4,7 @@ import numpy as np
 import soundfile
 import torch
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from tests.helpers import write_json_lines
 
 UTTERANCE = "TRAIN/DR1/FVMH0/SX3"

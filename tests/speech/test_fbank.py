@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.transforms import Deltas, Fbank, Pad
 from tests.speech.helpers import UTTERANCE

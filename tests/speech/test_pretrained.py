@@ -16,7 +16,7 @@ from batchwell import transcribe
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import SpeechDataModule, TIMITDataModule
 from batchwell.models import PretrainedEncoder, SpeechCTC
-from batchwell.results import Results
+from batchwell.scores.results import Results
 from batchwell.transforms import Pad, PerExample
 from tests.helpers import quiet_trainer, ready
 from tests.promises.jobs import assert_carries_on, train

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 from batchwell import Ragged
 from batchwell.cli import main
 from batchwell.datamodules import SpeechDataModule, TIMITDataModule
-from batchwell.error_report import Comparison, error_report
-from batchwell.models import SpeechCTC, speech_ctc
+from batchwell.models import SpeechCTC
 from batchwell.models.metrics import ErrorRate
+from batchwell.models.speech import ctc as speech_ctc
+from batchwell.scores.error_report import Comparison, error_report
 from batchwell.spelling import normalize_text
 from tests.helpers import QUIET, quiet_trainer, read_json_lines, ready, write_json_lines
 from tests.speech.helpers import random_batch, write_speech
@@ -217,8 +218,8 @@ def test_a_lattice_past_the_limit_is_left_out_of_a_scored_loss(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*longer than max_frames")
 def test_an_utterance_past_the_limit_is_refused_unless_the_budget_holds_it(monkeypatch):
-    monkeypatch.setattr("batchwell.models.acoustic.MAX_TRAINING_FRAMES", 40)
-    monkeypatch.setattr("batchwell.models.acoustic.MAX_SCORING_FRAMES", 49)
+    monkeypatch.setattr("batchwell.models.speech.acoustic.MAX_TRAINING_FRAMES", 40)
+    monkeypatch.setattr("batchwell.models.speech.acoustic.MAX_SCORING_FRAMES", 49)
     entries = write_speech(["a"], lengths=[8240])
     with pytest.raises(ValueError, match=r"predict split has an utterance of 50 frames.*at most 49 "):
         quiet_trainer().predict(SpeechCTC(hidden_size=4), SpeechDataModule(entries, predict=entries, max_frames=45))

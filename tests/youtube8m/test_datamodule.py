@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.datamodules.youtube8m import shard_index
 from batchwell.synthetic.youtube8m import write_youtube8m

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from batchwell.batch import Ragged
+from batchwell.batch.containers import Ragged
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.models import VideoClassifier
 from batchwell.models.layers import MaskedBatchNorm, NeXtVLAD
-from batchwell.models.video_networks import MixtureOfExperts
+from batchwell.models.video.networks import MixtureOfExperts
 from batchwell.synthetic.youtube8m import write_youtube8m
 from batchwell.transforms import Dequantize, Pad
 from tests.helpers import quiet_trainer

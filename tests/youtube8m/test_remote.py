@@ -11,7 +11,7 @@ import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from batchwell.datamodules.youtube8m import ranges
+from batchwell.datamodules.storage import files as ranges
 from tests.helpers import assert_same_batches
 from tests.youtube8m.shards import contents, expected_contents, made_up_videos, opened, paddle_entry, write_shard
 

@@ -13,11 +13,11 @@ from lightning.pytorch.loggers import CSVLogger
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.datamodules.storage import retries
+from batchwell.datamodules.storage.credentials import Credentials
 from batchwell.datamodules.storage.download import Mirror, download
-from batchwell.datamodules.youtube8m.credentials import Credentials
 from batchwell.datamodules.youtube8m.download import download_youtube8m
 from batchwell.models import VideoClassifier
-from batchwell.redaction import HIDDEN
+from batchwell.saving.redaction import HIDDEN
 from tests.helpers import assert_same_batches, quiet_trainer, ready
 from tests.youtube8m.shards import made_up_videos, opened, write_shard
 from tests.youtube8m.web import serve

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, Stochasti
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import _FitLoop
 
-from batchwell.plain import without_numpy
+from batchwell.saving.plain import without_numpy
 from batchwell.training.generators import seed_globals
 from batchwell.training.internals.counters import Counters
 from batchwell.training.internals.epoch_loop import EpochLoop

@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 )
 from torch import Tensor
 
-from batchwell.batch import Ragged, Sparse
+from batchwell.batch.containers import Ragged, Sparse
 
 _SETTINGS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 _SUMS = ("value", "cumulated_batch_size")

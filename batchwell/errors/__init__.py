@@ -1,0 +1,1 @@
+"""Refusing a mistake with one clear message."""

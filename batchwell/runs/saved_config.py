@@ -1,0 +1,77 @@
+"""The text of the configs that batchwell writes, and telling them from a user's."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from batchwell.datamodules.formats.text import open_file
+from batchwell.saving.redaction import redact
+
+_SAVED_HEADER = "# The settings of this run, written by batchwell fit."
+FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "trust", "json", "picture")
+LEFT_TO_LAUNCHER = ("devices", "num_nodes")  # the Trainer's options that are None unless the user sets them
+
+load_yaml = get_loader("yaml")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e-3`, which YAML 1.1 takes for text and jsonargparse for a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9_.]*[0-9][0-9_.]*[eE][-+]?[0-9]+$"), list("-+0123456789.")
+)
+
+
+def config_text(settings: dict[str, Any]) -> str:
+    """Settings as YAML for a file: without secrets, and without what holds for only one call."""
+    kept = {name: value for name, value in redact(settings).items() if name not in FLAGS_OF_ONE_CALL}
+    for name in LEFT_TO_LAUNCHER:
+        if isinstance(trainer := kept.get("trainer"), dict) and trainer.get(name) is None:
+            trainer.pop(name, None)
+    return as_yaml(kept)
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    """YAML that every command reads back with the same values."""
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def with_header(text: str) -> str:
+    """A config's text under a line by which a later `fit` knows it, and knows whether it has been edited."""
+    return f"{_SAVED_HEADER} Checksum: {zlib.crc32(text.encode()):08x}\n{text}"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A config's contents, as plain values."""
+    try:
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
+            contents = load_yaml(file.read())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(contents, dict):
+        raise ValueError(f"{path} is no config: it should have the keys model, data and trainer.")
+    for key, section in contents.items():
+        if isinstance(section, dict) and not section.get("class_path", True):
+            raise ValueError(f"{path} leaves the class_path of {key} empty. Name a class there.")
+    return contents
+
+
+def is_saved_config(path: Path) -> bool:
+    """Whether `fit` wrote this file, or the one that it is a copy of."""
+    if not path.is_file():
+        return False
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    # Version 0.1 wrote Lightning's header, as its --print_config did, which also printed the flags of one call.
+    is_early = text.startswith("# lightning.pytorch==") and "\ncheckpoint_every_n_steps:" in text
+    return _SAVED_HEADER in text or (is_early and "\nckpt_path:" not in text)
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether a config is known to be just as `fit` wrote it."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return text == with_header(text.partition("\n")[2])

@@ -1,0 +1,1 @@
+"""Scores, their protocols, and the published benchmarks that they are held against."""

@@ -1,0 +1,83 @@
+"""The file `results.json`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from batchwell.saving.whole_files import write_whole
+
+RESULTS_VERSION = 1
+UNCERTAINTIES = ("_stderr", "_ci_low", "_ci_high")  # the endings of metrics that qualify another
+
+_KINDS: dict[str, type] = {"metrics": dict, "protocol": dict, "protocols": dict, "superseded": list}
+_PROTOCOL_KINDS: dict[str, type] = {
+    "departures": list,
+    "scores": list,
+    "training": list,
+    "steps_in_scoring": list,
+    "decoder": dict,
+}
+_STAGE_KINDS: dict[str, type] = {"data": dict, "model_options": dict, "callbacks": list}
+
+
+class Results:
+    """The scores of one run, with the protocol of each split's. Keys that it does not know are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.contents = json.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON ({error}), so it holds no scores. Move it away.") from error
+        if not _has_layout(self.contents):
+            raise ValueError(f"{path} has another layout than this batchwell writes. Move it away.")
+
+    def protocol(self, split: str) -> dict[str, Any]:
+        """The protocol of a split's scores, which is empty if there are none."""
+        return dict(self.contents.get("protocols", {}).get(split, {}))
+
+    def scores(self, split: str) -> dict[str, float | None]:
+        """A split's scores."""
+        named, metrics = self.protocol(split).get("scores", ()), self.contents.get("metrics", {}).items()
+        return {name: value for name, value in metrics if name in named or name.startswith(f"{split}/")}
+
+    def put(self, split: str, scores: dict[str, float | None], protocol: dict[str, Any]) -> None:
+        """Replaces a split's scores."""
+        self._remove(split)
+        self.contents["version"] = RESULTS_VERSION
+        self.contents.setdefault("metrics", {}).update(scores)
+        self.contents["protocol"] = self.contents.setdefault("protocols", {})[split] = protocol
+
+    def supersede(self, split: str) -> None:
+        """Moves a split's scores to the list `superseded`."""
+        entry = {"split": split, "metrics": self.scores(split), "protocol": self.protocol(split)}
+        self.contents.setdefault("superseded", []).append(entry)
+        self._remove(split)
+        if self.contents.get("protocol") == entry["protocol"]:
+            self.contents["protocol"] = next(iter(self.contents.get("protocols", {}).values()), {})
+
+    def save(self) -> None:
+        """Writes the file."""
+        with write_whole(self.path) as partial:
+            text = json.dumps(self.contents, indent=2, ensure_ascii=False)
+            partial.write_text(f"{text}\n", encoding="utf-8", errors="backslashreplace")
+
+    def _remove(self, split: str) -> None:
+        for name in self.scores(split):
+            del self.contents["metrics"][name]
+        self.contents.get("protocols", {}).pop(split, None)
+
+
+def _has_layout(contents: Any) -> bool:
+    if not _fits(contents, _KINDS) or contents.get("version", RESULTS_VERSION) != RESULTS_VERSION:
+        return False
+    protocols = contents.get("protocols", {}).values()
+    return (
+        all(isinstance(score, int | float | None) for score in contents.get("metrics", {}).values())
+        and all(_fits(protocol, _PROTOCOL_KINDS) for protocol in protocols)
+        and all(_fits(stage, _STAGE_KINDS) for protocol in protocols for stage in protocol.get("training", ()))
+    )
+
+
+def _fits(entry: Any, kinds: dict[str, type]) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry[key], kinds[key]) for key in kinds.keys() & entry.keys())

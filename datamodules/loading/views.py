@@ -1,0 +1,104 @@
+"""Datasets that stand for some examples of others, and hold no data."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from batchwell.batch.containers import Batch, join_examples, select_examples
+from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example_lengths
+from batchwell.datamodules.loading.digests import digest
+from batchwell.datamodules.loading.keys import Keys
+
+
+class View(BatchDataset):
+    """Some `rows` of a `parent` dataset, given as positions or as a boolean mask, and numbered from 0."""
+
+    def __init__(self, parent: BatchDataset, rows: ArrayLike) -> None:
+        self.parent, self.rows = parent, _checked_rows(rows, len(parent))
+        lengths = example_lengths(parent)
+        self.lengths = None if lengths is None else lengths[self.rows]
+        self.sorted_by_class = parent.sorted_by_class
+        self.read_ahead, self.read_together = parent.read_ahead, parent.read_together
+        self.watched_files, self.memory_version = parent.watched_files, parent.memory_version
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, indices: Indices) -> Batch:
+        return self.parent.read(self.rows[indices])
+
+    def batch(self, indices: Indices) -> Batch:
+        return self.parent.batch(self.rows[indices]) | {"index": torch.from_numpy(indices.astype(np.int64))}
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        position = self._position(index)
+        return self.parent[int(self.rows[position])] | {"index": torch.tensor(position)}
+
+    def select(self, rows: ArrayLike) -> "View":
+        return View(self.parent, self.rows[_checked_rows(rows, len(self))])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.parent.fingerprint_of(self.rows)
+
+    @cached_property
+    def example_keys(self) -> Keys | None:
+        return None if (keys := self.parent.example_keys) is None else np.asarray(keys)[self.rows]
+
+    def sample_keys(self, indices: Indices) -> Keys | None:
+        return self.parent.sample_keys(self.rows[indices])
+
+
+class _Joined(BatchDataset):
+    def __init__(self, parts: Sequence[BatchDataset]) -> None:
+        self.parts, self._starts = parts, array_offsets([len(part) for part in parts])
+        self.lengths = _end_to_end([example_lengths(part) for part in parts])
+        self.sorted_by_class = any(part.sorted_by_class for part in parts)
+        self.read_ahead = min(part.read_ahead for part in parts)
+        self.watched_files = [file for part in parts for file in part.watched_files]
+        self.memory_version = [part.memory_version for part in parts]
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: Indices) -> Batch:
+        owners = self._starts.searchsorted(indices, "right") - 1
+        batches = [self.parts[n].read(indices[owners == n] - self._starts[n]) for n in np.unique(owners)]
+        if other := next((batch for batch in batches if batch.keys() != batches[0].keys()), None):
+            raise ValueError(f"Joined datasets need the same fields, but have {list(batches[0])} and {list(other)}.")
+        asked_order = torch.from_numpy(owners.argsort(kind="stable").argsort())
+        joined = {name: join_examples([batch[name] for batch in batches]) for name in batches[0]}
+        return {name: select_examples(field, asked_order) for name, field in joined.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(*(f"{len(part)} {part.fingerprint}\n".encode() for part in self.parts))
+
+    @cached_property
+    def example_keys(self) -> Keys | None:
+        return _end_to_end([part.example_keys for part in self.parts])
+
+
+def join_datasets(datasets: Sequence[BatchDataset]) -> BatchDataset:
+    """A view of the examples of several datasets with the same fields, one dataset after another."""
+    if not datasets:
+        raise ValueError("join_datasets needs at least one dataset.")
+    return datasets[0] if len(datasets) == 1 else _Joined(list(datasets))
+
+
+def _checked_rows(rows: ArrayLike, size: int) -> Indices:
+    rows = np.asarray(rows)
+    if rows.dtype == bool and rows.shape == (size,):
+        return np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= size)):
+        raise IndexError(f"select takes positions from 0 to {size - 1}, or a mask of {size}, but got {rows}.")
+    return rows.astype(np.int64)
+
+
+def _end_to_end(arrays: Sequence[Any]) -> NDArray[Any] | None:
+    return None if any(array is None for array in arrays) else np.concatenate(arrays)

@@ -1,0 +1,106 @@
+"""One field of many examples, as flat arrays from which any batch can be gathered."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batchwell.batch.containers import Ragged, Sparse
+from batchwell.batch.offsets import Array, array_offsets
+from batchwell.batch.rows import UNCHANGED, Conversion, gather_examples, gather_sequences
+from batchwell.datamodules.storage.arrays import MappedArray
+
+Form = Literal["tensor", "ragged", "text", "sparse"]
+Stored = NDArray[Any] | MappedArray
+
+
+class Padded(NamedTuple):
+    """Sequences as `values` `[B, T, ...]`, with their `lengths` `[B]` and their `mask` `[B, T]`."""
+
+    values: Tensor
+    lengths: Tensor
+    mask: Tensor
+
+
+class Column:
+    """A field's arrays, in memory or mapped.
+
+    Args:
+        form: What `read` makes of them. Text is stored as ragged UTF-8.
+        parts: The values of all examples, end to end. A sparse field has its indices, and then any weights.
+        levels: The offsets that divide the values, outermost first.
+        width: The number of columns of a sparse row.
+    """
+
+    def __init__(self, form: Form, parts: Sequence[Stored], levels: Sequence[Stored] = (), width: int = 0) -> None:
+        self.form, self._parts, self._levels, self.width = form, parts, levels, width
+
+    @classmethod
+    def of(cls, field: Any) -> "Column":
+        """Takes apart a field of a batch, or an array. It copies only text."""
+        if isinstance(field, Sparse):
+            parts = [part.numpy() for part in (field.indices, field.weights) if part is not None]
+            levels = [level.numpy() for level in (*field.offsets, field.row_offsets)]
+            return cls("sparse", parts, levels, field.num_columns)
+        if isinstance(field, Ragged):
+            return cls("ragged", [field.values.numpy()], [level.numpy() for level in field.offsets])
+        if isinstance(field, Tensor | np.ndarray):
+            return cls("tensor", [np.asarray(field)])
+        if not isinstance(field, list | tuple) or not all(isinstance(text, str) for text in field):
+            raise TypeError(f"A column is a tensor, an array, a Ragged, a Sparse or a list of str, not {field!r:.80}.")
+        texts = [text.encode(errors="surrogatepass") for text in field]
+        return cls("text", [np.frombuffer(b"".join(texts), np.uint8)], [array_offsets([len(text) for text in texts])])
+
+    def __len__(self) -> int:
+        return len(self.levels[0]) - 1 if self._levels else len(self.values)
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """The values of all examples, end to end."""
+        return _array(self._parts[0])
+
+    @property
+    def parts(self) -> list[NDArray[Any]]:
+        return [_array(part) for part in self._parts]
+
+    @property
+    def levels(self) -> list[Array]:
+        return [_array(level) for level in self._levels]
+
+    @property
+    def lengths(self) -> Array:
+        """Each example's number of values."""
+        starts, *inner = self.levels
+        for level in inner:
+            starts = level[starts]
+        return np.diff(starts)
+
+    def read(self, rows: Array, conversion: Conversion = UNCHANGED) -> Any:
+        """The field of a batch of these examples."""
+        if self.form == "text":
+            encoded, starts = self.values.data, self.levels[0]
+            spans = zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True)
+            return [str(encoded[start:stop], "utf-8", "surrogatepass") for start, stop in spans]
+        if self.form == "tensor" and conversion is UNCHANGED:
+            return torch.from_numpy(self.values.take(rows, axis=0))
+        values, levels = gather_examples(self.values, self.levels, rows, conversion)
+        if self.form == "sparse":
+            weights = gather_examples(self.parts[1], self.levels, rows)[0] if len(self._parts) > 1 else None
+            return Sparse(values, weights, levels[-1], self.width, levels[:-1])
+        return Ragged(values, levels) if levels else values
+
+    def read_padded(self, rows: Array, conversion: Conversion = UNCHANGED, fill: float = 0) -> Padded:
+        """Gathers, converts and pads sequences of one level, in one pass."""
+        (offsets,) = self.levels
+        starts = offsets[rows]
+        lengths = offsets[rows + 1] - starts
+        size = int(lengths.max())
+        values = gather_sequences(self.values, starts, lengths, size=size, fill=fill, conversion=conversion)
+        return Padded(values, torch.from_numpy(lengths), torch.from_numpy(np.arange(size) < lengths[:, None]))
+
+
+def _array(stored: Stored) -> NDArray[Any]:
+    return stored.array if isinstance(stored, MappedArray) else stored

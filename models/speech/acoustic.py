@@ -1,0 +1,302 @@
+"""What the speech models share: an encoder, a label score for each frame, and the error rates."""
+
+import math
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from batchwell.batch.containers import Batch, Ragged, num_examples
+from batchwell.batch.frames import padded_size, without_padding
+from batchwell.errors.arguments import one_of, whole_number
+from batchwell.models import own_encoder
+from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.metrics.error_rate import ErrorRate
+from batchwell.models.metrics.latent import MeanNLL
+from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
+from batchwell.models.metrics.recognition import RecognitionRates
+from batchwell.models.optimizers import epochs_to_zero
+from batchwell.models.speech.decoder import Alphabet, Decoder
+from batchwell.models.speech.encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
+from batchwell.models.speech.pretrained import PretrainedEncoder
+from batchwell.scores.published import IN_TRAINING
+from batchwell.spelling import split_symbols
+
+# The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
+MAX_TRAINING_FRAMES, MAX_SCORING_FRAMES = 12_000, 60_000
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class AcousticModel(ReferenceModel):
+    """Scores the labels of each frame of `features`, padded or ragged.
+
+    Args:
+        encoder: `lstm`, bidirectional; `conv`, `quaternion` or its `real_twin`, on the layout that `ConvReshape` gives;
+            or a module such as `PretrainedEncoder`, which maps padded `(inputs, lengths)` to `(outputs, lengths)`.
+        hidden_size: The width of each LSTM direction, or of the dense layers after the convolutions.
+        num_layers: The number of LSTM layers or of convolutions; the quaternion CNN has one more before them.
+        channels: The real feature maps of each convolution; the quaternion CNN's second half has twice as many.
+        dropout: The dropout between a built-in encoder's layers.
+        learning_rate: AdamW's learning rate.
+        encoder_learning_rate: Another rate for the encoder, such as a lower one for fine-tuning.
+        weight_decay: AdamW's weight decay.
+        schedule: Whether the rate stays, or falls along a cosine to 0 at the end of the run.
+        scoring: The convention of the phone error rate: Kaldi's, SpeechBrain's or that of the quaternion CNN's code.
+        decoder: For `SpeechCTC`, such as `BeamSearch`. Training validates without it, and checkpoints do not hold it.
+        spec: A datamodule's `spec`, to build the layers now; by default they are built from the Trainer's data.
+    """
+
+    num_blanks = 0  # the outputs that follow the phones
+    scored_fields: tuple[str, ...] = ("phonemes", "text")
+    scoring_options = ("scoring",)
+    scoring_members = ("score", "references")
+    option_readers = (
+        (("decode", "best_path", "score", "validation_step", "test_step"), ("decoding",)),
+        (("configure_optimizers",), ("learning_rate", "encoder_learning_rate", "weight_decay", "schedule")),
+    )
+
+    def __init__(
+        self,
+        *,
+        encoder: EncoderName | nn.Module = "lstm",
+        hidden_size: int = 250,
+        num_layers: int = 3,
+        channels: int = 128,
+        dropout: float = 0.2,
+        learning_rate: float = 1e-3,
+        encoder_learning_rate: float | None = None,
+        weight_decay: float = 0.01,
+        schedule: Literal["constant", "cosine"] = "constant",
+        scoring: Scoring = "kaldi",
+        decoder: Decoder | None = None,
+        spec: Spec | None = None,
+    ) -> None:
+        super().__init__()
+        if (module := own_encoder.encoder_from(encoder)) is None:
+            one_of("encoder", encoder, get_args(EncoderName))
+        if decoder is not None and not (isinstance(decoder, Decoder) and self.num_blanks):
+            raise TypeError(
+                f"decoder takes a Decoder, and only in SpeechCTC, but {type(self).__name__} got {decoder!r}."
+            )
+        one_of("schedule", schedule, ("constant", "cosine"))
+        for name, size in {"hidden_size": hidden_size, "num_layers": num_layers, "channels": channels}.items():
+            whole_number(name, size)
+        self.save_hyperparameters(ignore=["spec", "encoder", "decoder"])
+        saved = encoder if module is None else own_encoder.saved_form(module)
+        self.hparams["encoder"] = self._hparams_initial["encoder"] = saved
+        self.decoder, self._has_own_encoder = decoder, module is not None
+        if module is not None:
+            self.encoder = module
+        self._last_batch_had_loss = True
+        self.use_spec(spec)
+
+    @abstractmethod
+    def losses(self, logits: Ragged, batch: Batch) -> Tensor:
+        """The terms whose mean is the loss."""
+
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        field = _input_field(spec["fields"])
+        if field == "waveform" and not self._has_own_encoder:
+            raise ValueError(
+                f"The {self.hparams['encoder']} encoder takes features, but the data gives a waveform. Set "
+                "features='fbank', or add a transform that makes them, such as Fbank(field='waveform')."
+            )
+        shape = self.field(spec, field)["shape"]
+        self.field(spec, "phonemes")
+        if "phones" not in spec:
+            raise ValueError(f"{type(self).__name__} needs the symbols of a speech datamodule, as spec['phones'].")
+        return {
+            "frames of shape": shape[1:],
+            "phones": spec["phones"],
+            "units": spec.get("units", "symbols"),
+            "scored phones": spec.get("scored_as"),
+            "the transforms": [step for step in spec.get("feature_steps", ()) if step["options"]],
+        }
+
+    def build(self, spec: Spec) -> None:
+        options, shape = self.hparams, self.needs(spec)["frames of shape"]
+        if not (shape or self._has_own_encoder) or not all(isinstance(size, int) for size in shape):
+            raise ValueError(f"{type(self).__name__} needs features [B, T, ...], batch first. Remove any Transpose.")
+        if options["scoring"] == "qcnn" and spec.get("phone_set") in (48, 39):
+            raise ValueError("scoring='qcnn' counts q, which folding drops. Train on data with phone_set=61.")
+        for each in self._pretrained():
+            if (rate := spec.get("feature_options", {}).get("sample_rate")) not in (None, each.sample_rate):
+                raise ValueError(f"{each.name} takes {each.sample_rate} Hz, but the data has sample_rate={rate}.")
+        if self._has_own_encoder:
+            width = own_encoder.output_size(self.encoder, shape)
+        else:
+            sizes = (options[name] for name in ("hidden_size", "num_layers", "channels", "dropout"))
+            self.encoder = encoder = named_encoder(options["encoder"], shape, *sizes)
+            width = encoder.output_size
+        self.phones: list[str] = spec["phones"]
+        self.alphabet = Alphabet(self.phones, spec.get("units", "symbols"), spec.get("text_normalization", "verbatim"))
+        self.output = nn.Linear(width, len(self.phones) + self.num_blanks)
+        self.scores, self.greedy_scores = (
+            RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"]) for _ in range(2)
+        )
+        self.mean_loss = MeanNLL()
+        if self.monitor[0] in ("val/per", "val/wer"):
+            self.monitor = (f"val/{next(iter(self.scores.rates))}", "min")
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        data, cache_dir = getattr(self._datamodule(), "spec", {}), getattr(self._datamodule(), "cache_dir", None)
+        for each in self._pretrained():
+            each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
+            each.inputs_vary = getattr(self._datamodule(), "varies_by_epoch", False)
+        for split in _SPLITS_OF_STAGE.get(stage, ()):
+            limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, data.get("max_frames") or 0)
+            if (longest := data.get("longest_frames", {}).get(split, 0)) > limit:
+                raise ValueError(
+                    f"The {split} split has an utterance of {longest:,} frames, and {type(self).__name__} takes at "
+                    f"most {limit:,} there, to bound its memory. Cut it into segments, leave it out with max_seconds "
+                    "or, if the machine has the memory, raise max_frames to its length."
+                )
+
+    def teardown(self, stage: str) -> None:
+        for each in self._pretrained():
+            each.cache_dir = None
+
+    @property
+    def error_rate(self) -> ErrorRate:
+        """The metric of the main score."""
+        return next(iter(self.scores.rates.values()))
+
+    @property
+    def active_decoder(self) -> Decoder | None:
+        """The decoder, unless a Trainer is fitting."""
+        trainer = self.attached_trainer
+        is_fitting = trainer and trainer.state.fn == "fit" and not trainer.state.stopped
+        return None if is_fitting else self.decoder
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        protocol: dict[str, Any] = {"decoding": "best path"}
+        if isinstance(self.error_rate, PhoneErrorRate):
+            scored = {symbol for symbol in self.error_rate.scored_as if symbol}
+            protocol = {"scoring": self.hparams["scoring"], "scored_phones": len(scored), **protocol}
+        if decoder := self.active_decoder:
+            protocol |= {"decoding": type(decoder).__name__, "decoder": decoder.protocol}
+        if pretrained := self._pretrained():
+            protocol["pretrained"] = [each.protocol for each in pretrained]
+            protocol["departures"] = [
+                f"{IN_TRAINING}{each.name} was pretrained on outside data ({each.trained_on or 'not stated'})."
+                for each in pretrained
+            ]
+        return protocol
+
+    def forward(self, batch: Batch) -> Ragged:
+        """The logits of each real frame of the encoder's, `[N, classes]`."""
+        field = _input_field(self.require_spec()["fields"])
+        if self._has_own_encoder:
+            return own_encoder.encode(self.encoder, batch, field).map(self.output)
+        is_built_in = isinstance(self.encoder, ConvSpeechEncoder | LSTMSpeechEncoder)  # a subclass's takes no size
+        sizes = [padded_size(batch, field)] if is_built_in else []
+        encoded: Ragged = self.encoder(without_padding(batch, field), *sizes)
+        return encoded.map(self.output)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The training loss of a batch."""
+        losses = self.losses(self(batch), batch)
+        self._last_batch_had_loss = len(losses) > 0
+        return losses.sum() / max(len(losses), 1)
+
+    def decode(self, logits: Ragged) -> list[list[int]]:
+        """The labels of each utterance, by the decoder or else by the best path."""
+        if (decoder := self.active_decoder) is None:
+            return self.best_path(logits)
+        scores = logits.map(lambda values: values.detach().float().log_softmax(1)).to("cpu").to_list()
+        return [decoder(each.numpy(), self.alphabet) for each in scores]
+
+    def best_path(self, logits: Ragged) -> list[list[int]]:
+        """The best label of each frame, with runs merged and blanks removed."""
+        paths = logits.map(lambda values: values.argmax(1)).to("cpu").to_list()
+        return [[label for label in path.unique_consecutive().tolist() if label < len(self.phones)] for path in paths]
+
+    def spell(self, sequences: list[list[int]]) -> list[list[str]]:
+        """The symbols of each sequence of labels."""
+        return [[self.phones[label] for label in labels] for labels in sequences]
+
+    def references(self, batch: Batch) -> list[list[Any]]:
+        """Each utterance's labels. A symbol that has none stands among them as text."""
+        labels = [each.tolist() for each in without_padding(batch, "phonemes").to("cpu").to_list()]
+        numbers = {symbol: number for number, symbol in enumerate(self.phones)}
+        for row, text in enumerate(batch.get("text", ())):
+            if not numbers.keys() >= {*(symbols := split_symbols(text, self.alphabet.units))}:
+                labels[row] = [numbers.get(symbol, symbol) for symbol in symbols]
+        return labels
+
+    def score(self, logits: Ragged, batch: Batch, stage: str) -> dict[str, Any] | None:
+        """Adds a batch to the scores of `val` or `test`. It returns the tokens that it compared, for `ErrorWriter`."""
+        hypotheses, references = self.decode(logits), self.references(batch)
+        self.scores.update(hypotheses, references)
+        if self.active_decoder:
+            self.greedy_scores.update(self.best_path(logits), references)
+        self.mean_loss.update(-self.losses(logits, batch))
+        for name, rate in self._rates(stage).items():
+            self.log(name, rate, prog_bar=True, batch_size=logits.batch_size)
+        self.log(f"{stage}/loss", self.mean_loss, batch_size=logits.batch_size)
+        return {"hypothesis": self.scores.tokens(hypotheses), "reference": self.scores.tokens(references)}
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = self.loss(batch)
+        if self._last_batch_had_loss:
+            self.log_training_loss(loss, num_examples(batch["phonemes"]))
+        return loss
+
+    def validation_step(self, batch: Batch) -> None:
+        self.score(self(batch), batch, "val")
+
+    def test_step(self, batch: Batch) -> dict[str, Any] | None:
+        return self.score(self(batch), batch, "test")
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_intervals("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_intervals("test")
+
+    def predict_step(self, batch: Batch) -> dict[str, Any]:
+        labels = self.decode(self(batch))
+        return (
+            {"phones": self.spell(labels)} if self.alphabet.units == "symbols" else {"text": self.scores.texts(labels)}
+        )
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        options = self.hparams
+        trained = dict(self.named_parameters())
+        groups: list[dict[str, Any]] = []
+        if (rate := options["encoder_learning_rate"]) is not None:
+            groups.append(
+                {"params": [trained.pop(name) for name in [*trained] if name.startswith("encoder.")], "lr": rate}
+            )
+        groups.insert(0, {"params": list(trained.values())})
+        optimizer = torch.optim.AdamW(groups, options["learning_rate"], weight_decay=options["weight_decay"])
+        if options["schedule"] == "constant":
+            return optimizer
+        epochs = epochs_to_zero(self.attached_trainer)
+        cosine = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda epoch: (1 + math.cos(math.pi * min(epoch, epochs) / epochs)) / 2
+        )
+        return [optimizer], [cosine]
+
+    def _pretrained(self) -> list[PretrainedEncoder]:
+        return [module for module in self.modules() if isinstance(module, PretrainedEncoder)]
+
+    def _rates(self, stage: str) -> dict[str, ErrorRate]:
+        kinds = {"": self.scores, **({"greedy_": self.greedy_scores} if self.active_decoder else {})}
+        return {f"{stage}/{kind}{name}": rate for kind, scores in kinds.items() for name, rate in scores.rates.items()}
+
+    def _log_intervals(self, stage: str) -> None:
+        logger = None if stage == "test" else False  # they would crowd the learning curves
+        for name, rate in self._rates(stage).items():
+            if rate.update_called:
+                bounds = dict(zip((f"{name}_ci_low", f"{name}_ci_high"), rate.interval(), strict=True))
+                self.log_dict(bounds, logger=logger, sync_dist=True, reduce_fx="max")  # equal on all ranks
+
+
+def _input_field(fields: dict[str, Any]) -> str:
+    return "waveform" if "waveform" in fields and "features" not in fields else "features"

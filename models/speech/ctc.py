@@ -1,0 +1,55 @@
+"""Speech recognition with connectionist temporal classification."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.devices import on_host
+from batchwell.batch.frames import without_padding
+from batchwell.models.speech.acoustic import AcousticModel
+
+MAX_SCORED_LATTICE = 1 << 27  # frames times states; each takes four bytes
+
+
+class SpeechCTC(AcousticModel):
+    """An encoder trained with CTC, and decoded by the best path or by a `decoder`.
+
+    The blank follows the last symbol. It logs error rates as fractions: `per` for phones, or `wer` and `cer` for
+    characters and words. `loss` is the negative log-likelihood in nats per symbol, averaged over the utterances that
+    have enough frames for their labels. With a decoder, the best path's rates are `greedy_per` and so on.
+    """
+
+    monitor = ("val/per", "min")
+    num_blanks = 1
+
+    def losses(self, logits: Ragged, batch: Batch) -> Tensor:
+        blank, labels = len(self.phones), without_padding(batch, "phonemes")
+        known = Ragged(on_host(labels.values), (on_host(labels.offsets[0]),))  # CTC reads lengths on the host
+        num_frames, num_labels, (targets, real) = on_host(logits.offsets[0]).diff(), known.lengths, known.to_padded()
+        # A blank must part equal neighbours, so they need a frame more.
+        needed = num_labels + ((targets[:, 1:] == targets[:, :-1]) & real[:, 1:]).sum(1)
+        if ((targets < 0) | (targets >= blank)).any():
+            raise ValueError(f"phonemes must be from 0 to {blank - 1}. Remove AddBoundaries, or what else shifts them.")
+        is_short = needed > num_frames
+        is_long = (num_frames * (2 * num_labels + 1) > MAX_SCORED_LATTICE) & ~is_short & (not self.training)
+        for row in (is_short | is_long).nonzero().flatten().tolist():
+            name = batch["id"][row] if "id" in batch else row
+            warnings.warn(
+                f"Utterance {name} has {num_frames[row]} frames, but CTC needs {needed[row]} for its labels, so it is "
+                "left out of the loss. Subsample less, or check its text."
+                if is_short[row]
+                else f"Utterance {name} is left out of the loss, which would take too much memory. Its errors count.",
+                stacklevel=1,
+            )
+        if not (kept := ~(is_short | is_long)).all():
+            if not kept.any():
+                return logits.values[:0, 0].float()  # still a part of the graph, as DDP requires
+            logits, labels = logits.select(kept), labels.select(kept)
+            num_frames, num_labels = num_frames[kept], num_labels[kept]
+        log_probabilities = logits.map(lambda values: values.float().log_softmax(1)).to_padded()[0].transpose(0, 1)
+        losses = torch.nn.functional.ctc_loss(
+            log_probabilities, labels.values, num_frames, num_labels, blank, reduction="none"
+        )
+        return torch.div(losses, labels.lengths.clamp(min=1))

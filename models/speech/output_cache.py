@@ -1,0 +1,63 @@
+"""A frozen encoder's outputs on disk."""
+
+import errno
+import logging
+import shutil
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.saving.private_folders import make_private_folder, user_id
+from batchwell.saving.whole_files import write_whole
+
+log = logging.getLogger(__name__)
+
+_RESERVED_BYTES = 1 << 30  # left free, or the next checkpoint would find the disk full
+
+
+class OutputCache:
+    """Arrays in a private folder. They only save time, so no fault of the disk is an error."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.cache_dir = cache_dir
+        self._has_failed = False
+
+    def load(self, name: Path) -> NDArray[np.float32] | None:
+        """The array of that name, unless it is absent or damaged."""
+        with suppress(OSError, EOFError, ValueError):
+            return np.asarray(np.load(self._folder / name)) if self._folder else None
+        return None
+
+    def save(self, name: Path, array: NDArray[np.float32]) -> None:
+        """Stores an array. After one failure it stores no more."""
+        if self._has_failed or not self._folder:
+            return
+        try:
+            for folder in reversed(name.parents):
+                make_private_folder(self._folder / folder)
+            if shutil.disk_usage(self._folder).free < _RESERVED_BYTES:
+                raise OSError(errno.ENOSPC, "The disk is nearly full")
+            with write_whole(self._folder / name) as partial:
+                partial.touch(0o600)
+                np.save(partial, array)
+        except OSError as error:
+            self._give_up(error)
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        for name in ("pretrained", f"pretrained-{user_id()}"):  # another user may have the first
+            try:
+                make_private_folder(self.cache_dir / name)
+            except OSError as error:
+                refusal = error
+            else:
+                return self.cache_dir / name
+        self._give_up(refusal)
+        return None
+
+    def _give_up(self, error: OSError) -> None:
+        self._has_failed = True
+        log.warning("Cannot cache the encoder's outputs in %s (%s), so they are computed anew.", self.cache_dir, error)

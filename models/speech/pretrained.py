@@ -1,0 +1,208 @@
+"""wav2vec 2.0, HuBERT and WavLM as encoders."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from batchwell.batch.offsets import length_mask
+from batchwell.errors.arguments import whole_number
+from batchwell.errors.extras import import_extra
+from batchwell.models.modes import eval_mode
+from batchwell.models.speech.output_cache import OutputCache
+
+CACHE_VERSION = 1
+_KINDS = ("wav2vec2", "hubert", "wavlm")
+
+
+class PretrainedEncoder(nn.Module):
+    """A pretrained speech model up to some layer, then layer normalisation. It needs the `pretrained` extra.
+
+    It takes the data's `waveform`. An utterance's outputs do not depend on its batch: the convolutions, whose group
+    normalisation would see any padding, run on each utterance alone.
+
+    Args:
+        name: A wav2vec 2.0, HuBERT or WavLM model, by its name on the Hugging Face Hub or its folder.
+        layer: The transformer layer whose outputs are used, from 1; by default the last. Later ones are dropped.
+        frozen: Whether its weights stay as they are, and out of checkpoints. Otherwise all but the convolutions train.
+        cache: Whether a frozen model's outputs are kept in the data's `cache_dir`, in a private folder.
+        dropout: The dropout on its outputs.
+        trained_on: What it was pretrained on, for each score's protocol.
+
+    Attributes:
+        sample_rate: The rate that it expects, in Hz.
+        cache_dir: Where outputs are cached; the model that holds this encoder sets it.
+        inputs_vary: Whether an utterance has a new waveform in every epoch, so that training adds nothing to the
+            cache. The model sets this too.
+    """
+
+    weights_digest: Tensor
+
+    def __init__(
+        self,
+        name: str = "facebook/wav2vec2-base-960h",
+        *,
+        layer: int | None = None,
+        frozen: bool = True,
+        cache: bool = True,
+        dropout: float = 0.1,
+        trained_on: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.name, self.frozen, self.cache, self.trained_on = str(name), frozen, cache, trained_on
+        self.network, preprocessor = _load(self.name, layer)
+        self.layer, self.sample_rate = len(self.network.encoder.layers), preprocessor.sampling_rate
+        if not frozen and getattr(self.network.config, "conv_pos_batch_norm", False):
+            raise ValueError(f"{name} has a batch normalisation that would see the padding. Use it with frozen=True.")
+        self.normalizes_input: bool = preprocessor.do_normalize
+        self.network.requires_grad_(not frozen).feature_extractor._freeze_parameters()
+        self.norm, self.dropout = nn.LayerNorm(self.network.config.hidden_size), nn.Dropout(dropout)
+        self.cache_dir: Path | None = None
+        self.inputs_vary = False
+        self._output_cache: OutputCache | None = None
+        self._digest = _digest_of(self.network, self.normalizes_input)
+        self.register_buffer("weights_digest", torch.tensor(list(self._digest), dtype=torch.uint8))
+        if frozen:
+            self.register_state_dict_post_hook(_leave_network_out)  # type: ignore[no-untyped-call]
+            self.register_load_state_dict_pre_hook(_put_network_back)  # type: ignore[no-untyped-call]
+        self.train()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        options = {name: getattr(self, name) for name in ("name", "layer", "frozen", "cache", "trained_on")}
+        return {**options, "dropout": self.dropout.p}
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """What a score should say about this encoder."""
+        facts = {name: getattr(self, name) for name in ("name", "layer", "frozen", "trained_on")}
+        return {**facts, "digest": bytes(self.weights_digest.tolist()).hex()}
+
+    def forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps padded samples `[B, S]` to padded frames `[B, T, width]`, 50 per second, and their lengths."""
+        if waveform.ndim != 2:
+            raise ValueError("PretrainedEncoder takes a waveform, not features. Set the data's features='waveform'.")
+        utterances = [samples[:length] for samples, length in zip(waveform, lengths.tolist(), strict=True)]
+        frames = list(map(self._frozen_outputs if self.frozen else self._convolved, utterances))
+        counts, hidden = lengths.new_tensor([len(each) for each in frames]), pad_sequence(frames, batch_first=True)
+        if not self.frozen:
+            hidden = self._transformed(hidden, length_mask(counts, hidden.shape[1]))
+        return self.dropout(self.norm(hidden)), counts
+
+    def _convolved(self, samples: Tensor) -> Tensor:
+        if self.normalizes_input:
+            samples = nn.functional.layer_norm(samples.float(), samples.shape, eps=1e-7)
+        frames: Tensor = self.network.feature_extractor(samples[None].to(self.norm.weight.dtype))[0].T
+        return frames
+
+    def _transformed(self, frames: Tensor, mask: Tensor | None) -> Tensor:
+        projected = self.network.feature_projection(frames)
+        hidden = projected if isinstance(projected, Tensor) else projected[0]  # only HuBERT gives it alone
+        outputs: Tensor = self.network.encoder(hidden, attention_mask=mask)[0]
+        return outputs
+
+    @torch.no_grad()
+    def _frozen_outputs(self, samples: Tensor) -> Tensor:
+        if not (self.cache and self.cache_dir):
+            return self._computed_outputs(samples).to(self.norm.weight)
+        if self._output_cache is None or self._output_cache.cache_dir != self.cache_dir:
+            self._output_cache = OutputCache(self.cache_dir)
+        name = self._name_in_cache(samples)
+        if (stored := self._output_cache.load(name)) is not None:
+            return torch.from_numpy(stored).to(self.norm.weight)
+        outputs = self._computed_outputs(samples)
+        if not (self.training and self.inputs_vary):
+            self._output_cache.save(name, outputs.numpy(force=True))
+        return outputs.to(self.norm.weight)
+
+    def _computed_outputs(self, samples: Tensor) -> Tensor:
+        # Without autocast, so that the cache serves any mixed precision.
+        # transformers 4 draws numbers even in evaluation, which a cached utterance would not.
+        with eval_mode(self.network), torch.autocast(samples.device.type, enabled=False), torch.random.fork_rng([]):
+            return self._transformed(self._convolved(samples)[None], None)[0].float()
+
+    def _name_in_cache(self, samples: Tensor) -> Path:
+        key = hashlib.sha256(samples.float().contiguous().numpy(force=True).data).hexdigest()
+        kind = f"{CACHE_VERSION}-{self._digest.hex()}-{str(self.norm.weight.dtype).removeprefix('torch.')}"
+        return Path(kind, key[:2], f"{key[2:32]}.npy")
+
+
+def _load(name: str, layer: int | None) -> tuple[Any, Any]:
+    transformers = import_extra("transformers", "pretrained")
+    source = str(folder) if (folder := Path(name).expanduser()).is_dir() else name
+    with _quietly(transformers):
+        try:
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Cannot load the model {name!r}, as a folder or from the Hub: {error}") from None
+        if config.model_type not in _KINDS:
+            raise ValueError(f"{name} is a {config.model_type} model. Expected one of {', '.join(_KINDS)}.")
+        if getattr(config, "quantization_config", None):
+            raise ValueError(f"{name} is quantized, which can fetch code. Use the model that it was made from.")
+        config = _architecture_of(config)
+        depth = config.num_hidden_layers
+        if (layer := depth if layer is None else whole_number("layer", layer, 0)) > depth:
+            raise ValueError(f"{name} has {depth} layers, so no layer {layer}.")
+        config.layerdrop = 0.0  # DDP needs a gradient for every weight
+        network, report = transformers.AutoModel.from_pretrained(
+            source,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+        )
+        has_preprocessor = not folder.is_dir() or any(folder.glob("*processor_config.json"))
+        extractor = transformers.Wav2Vec2FeatureExtractor
+        preprocessor = extractor.from_pretrained(source) if has_preprocessor else extractor()
+    network.masked_spec_embed = network.adapter = None  # these are unused here, and the first may be random
+    network.encoder.layers = network.encoder.layers[:layer]
+    if config.do_stable_layer_norm and layer < depth:
+        network.encoder.layer_norm = nn.Identity()  # in these models it follows the last layer
+    if missing := sorted(network.state_dict().keys() & report["missing_keys"]):
+        raise ValueError(f"{name} has no weights for {missing[0]}, which would stay random. Fetch the model again.")
+    return network, preprocessor
+
+
+def _architecture_of(config: Any) -> Any:
+    """Keeps only the model's own settings. Others, such as `_attn_implementation`, can name code to fetch and run."""
+    names = type(config)().to_dict().keys()
+    return type(config)(**{name: value for name, value in config.to_dict().items() if name in names and name[0] != "_"})
+
+
+@contextmanager
+def _quietly(transformers: Any) -> Iterator[None]:
+    """Without the report on unused weights, and without a draw from the global generator."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _digest_of(network: nn.Module, normalizes_input: bool) -> bytes:
+    # Of the values alone, since the names of weights change between versions of transformers.
+    parts = sorted(hashlib.sha256(each.contiguous().numpy().data).digest() for each in network.state_dict().values())
+    return hashlib.sha256(b"".join([bytes([normalizes_input]), *parts])).digest()[:10]
+
+
+def _leave_network_out(encoder: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    for name in [name for name in state if name.startswith(f"{prefix}network.")]:
+        del state[name]
+
+
+def _put_network_back(encoder: PretrainedEncoder, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    if bytes(state.get(f"{prefix}weights_digest", encoder.weights_digest).tolist()) != encoder._digest:
+        raise ValueError(
+            f"The checkpoint was trained on other frozen weights than those of {encoder.name} up to layer "
+            f"{encoder.layer}. Use the model and the layer that it was trained with."
+        )
+    state.update(encoder.network.state_dict(prefix=f"{prefix}network."))

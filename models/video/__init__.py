@@ -1,0 +1,1 @@
+"""Classifiers of video and audio clips."""

@@ -1,0 +1,364 @@
+"""The reference model for YouTube-8M, its segments and AudioSet."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, StepLR
+
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.quantization import BIAS, MINIMUM
+from batchwell.errors.arguments import one_of
+from batchwell.models import own_encoder
+from batchwell.models.base import ReferenceModel, Spec
+from batchwell.models.layers.video_pooling import MaskedBatchNorm
+from batchwell.models.metrics.segments import SegmentMetrics
+from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics, best_classes
+from batchwell.models.modes import precise
+from batchwell.models.optimizers import RMSprop, warm_cosine
+from batchwell.models.video.mixup import mix_examples
+from batchwell.models.video.networks import (
+    NETWORKS,
+    OwnEncoderNetwork,
+    Widths,
+    dequantized,
+)
+from batchwell.models.video.weights import (
+    class_ids,
+    name_own_features,
+    read_checkpoint,
+    unwhitening_scale,
+    weights_for_classes,
+)
+from batchwell.training.record import load_record, record_of
+
+Encoder = Literal["lstm", "attention_cluster", "nextvlad", "logistic", "moe", "attention"]
+
+_TRIAL_FRAMES = {"clips": 10, "segments": 5}
+
+
+class Predictions(dict[str, Any]):
+    """The columns to write, with the `probabilities` of all classes beside them for writers that rank examples."""
+
+    probabilities: Tensor
+
+
+class VideoClassifier(ReferenceModel):
+    """Multi-label classification of videos, clips or segments, with the scores of the data's own benchmark.
+
+    It takes whichever features the data has, as floats or bytes, padded or `Ragged`. The LSTM, AttentionCluster and
+    NeXtVLAD need frames. The sizes default to the published ones, and an encoder ignores those of the others.
+
+    Args:
+        encoder: The network: the attention LSTM, AttentionCluster, NeXtVLAD, a baseline on the mean features,
+            `attention` for each class, or a module that maps padded `(inputs, lengths)` to `(outputs, lengths)`.
+        embedding_size: The width of the LSTM's input.
+        lstm_size: The width of the LSTM's state, in each direction.
+        hidden_sizes: The two layers after pooling: 8192 and 4096 for the LSTM, 1024 and 4096 for AttentionCluster.
+            For NeXtVLAD they are the hidden layer and its gate, 2048 and 256. For `attention` they act on each frame,
+            512 and 512.
+        num_clusters: For each feature: 32 in AttentionCluster, 128 in NeXtVLAD.
+        expansion: How many times NeXtVLAD widens a frame.
+        num_groups: How many groups NeXtVLAD cuts the widened frame into.
+        num_experts: The experts for each class in the mixture.
+        dropout: The dropout of all networks but the baselines.
+        mixup: In training, mix each example with another by a share from Beta(mixup, mixup). 0 turns it off.
+        prior: The probability that each class starts with, through the bias of a linear classifier. The published
+            recipes start at 0.5, from which a short training with few labels per example does not recover.
+        eigen_file: The PCA eigenvalues as a `.npy` file, to undo the whitening of rgb as NeXtVLAD does. They are
+            saved in the checkpoint, so only a new model needs the file, here or in the data's `data_dir`.
+        start_from: A run's folder or a checkpoint to fine-tune. It needs the same network and at least these classes.
+        optimizer: Adam, AdamW, or Paddle's centred RMSProp.
+        learning_rate: The rate at the start.
+        schedule: `cosine` lets the rate rise briefly and then fall to 0 by the end of training, in place of decays.
+        lr_decay: What the rate is multiplied by at each decay.
+        decay_every_steps: Decay after every so many optimizer steps.
+        decay_at_epochs: Decay after these numbers of epochs.
+        weight_decay: The L2 penalty on all weight matrices, beside a loss that is the mean over videos, or
+            AdamW's decay of them.
+        classifier_weight_decay: The same for the last layer alone, in its place.
+        top_k: How many classes an example gets in predictions, and counts for YouTube-8M's GAP and mAP.
+        spec: The data's description, for use without a datamodule.
+    """
+
+    monitor = ("val/gap", "max")
+    scored_fields = ("labels", "rated")
+    scoring_options = ("top_k",)
+    scoring_members = ("_log_scores", "update_scores")
+    rgb_scale: Tensor
+
+    def __init__(
+        self,
+        encoder: Encoder | nn.Module = "logistic",
+        *,
+        embedding_size: int = 512,
+        lstm_size: int = 1024,
+        hidden_sizes: tuple[int, int] | None = None,
+        num_clusters: int | None = None,
+        expansion: int = 2,
+        num_groups: int = 8,
+        num_experts: int = 2,
+        dropout: float = 0.5,
+        mixup: float = 0.0,
+        prior: float | None = None,
+        eigen_file: str | None = None,
+        start_from: str | None = None,
+        optimizer: Literal["adam", "adamw", "rmsprop"] = "adam",
+        learning_rate: float = 1e-3,
+        schedule: Literal["constant", "cosine"] = "constant",
+        lr_decay: float = 0.1,
+        decay_every_steps: int | None = None,
+        decay_at_epochs: list[int] | None = None,
+        weight_decay: float = 0.0,
+        classifier_weight_decay: float | None = None,
+        top_k: int = 20,
+        spec: Spec | None = None,
+    ) -> None:
+        super().__init__()
+        # A Path would make the checkpoint unloadable.
+        eigen_file, start_from = (None if path is None else str(path) for path in (eigen_file, start_from))
+        self.save_hyperparameters(ignore=["spec", "encoder"])
+        module = own_encoder.encoder_from(encoder)
+        saved = encoder if module is None else own_encoder.saved_form(module)
+        self.hparams["encoder"] = self._hparams_initial["encoder"] = saved
+        self._make_network = partial(self._own_network, module) if module is not None else self._named_network
+        self._check_options(is_named=module is None)
+        self._eigenvalues_missing = False
+        self.class_table: dict[str, list[Any]] = {}
+        self.use_spec(spec)
+
+    def needs(self, spec: Spec) -> dict[str, Any]:
+        shapes = {name: self.field(spec, name)["shape"] for name in _features(spec)}
+        if any(len(shape) < 2 for shape in shapes.values()) and self.hparams["encoder"] in _NEED_FRAMES:
+            raise ValueError(
+                f"The {self.hparams['encoder']} encoder needs frames, but the data is video-level. "
+                "Use frame-level shards, or the logistic or moe encoder."
+            )
+        if "num_classes" not in spec:
+            self.field(spec, "labels")
+        return {
+            **{f"{name} width": shape[-1] for name, shape in shapes.items()},
+            "features": list(shapes),
+            "num_classes": len(class_ids(spec)),
+            "the classes": spec.get("class_ids"),
+            "scores on": spec.get("task", "videos"),
+        }
+
+    def build(self, spec: Spec) -> None:
+        needs, options = self.needs(spec), self.hparams
+        widths = {name: needs[f"{name} width"] for name in needs["features"]}
+        self.network: nn.Module = self._make_network(widths, needs["num_classes"], spec)
+        if (prior := options["prior"]) is not None:
+            if not isinstance(classifier := self.network.classifier, nn.Linear) or not 0 < prior < 1:
+                raise ValueError("prior must be between 0 and 1, and does not apply to the moe or attention encoder.")
+            nn.init.constant_(classifier.bias, math.log(prior / (1 - prior)))
+        self.metrics = nn.ModuleDict({split: self.new_metrics(spec) for split in ("val", "test")})
+        if self.monitor[0] in ("val/gap", "val/map"):
+            self.monitor = ("val/gap" if needs["scores on"] == "videos" else "val/map", "max")
+        if options["eigen_file"]:
+            if "rgb" not in widths:
+                raise ValueError(f"eigen_file undoes the whitening of rgb, but the features are {list(widths)}.")
+            # Lightning builds a model before it loads a checkpoint, so a missing file is an error only at first use.
+            given = Path(options["eigen_file"]).expanduser()
+            file = given if given.exists() else getattr(self._datamodule(), "data_dir", "") / given
+            self._eigenvalues_missing = not file.exists()
+            scale = torch.ones(widths["rgb"]) if self._eigenvalues_missing else unwhitening_scale(file, widths["rgb"])
+            self.register_buffer("rgb_scale", scale)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"encoder": self.hparams["encoder"], "top_k": self.hparams["top_k"]}
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits, `[B, num_classes]`."""
+        inputs = self._inputs(batch)
+        logits: Tensor = self.network(inputs)
+        return logits
+
+    def probabilities(self, batch: Batch) -> Tensor:
+        """Each class's probability, in float32: in half precision, most would tie."""
+        probabilities: Tensor = self(batch).float().sigmoid()
+        return probabilities
+
+    def new_metrics(self, spec: Spec) -> YouTube8MMetrics | SegmentMetrics:
+        """The metric of the benchmark that the data is of."""
+        task, num_classes = spec.get("task", "videos"), len(class_ids(spec))
+        if task == "videos":
+            return YouTube8MMetrics(num_classes, self.hparams["top_k"])
+        return AudioSetMetrics(num_classes) if task == "clips" else SegmentMetrics(num_classes)
+
+    def update_scores(self, metrics: Any, probabilities: Tensor, batch: Batch) -> None:
+        """Adds a batch to what `new_metrics` gave."""
+        more = (batch["rated"], batch["index"]) if isinstance(metrics, SegmentMetrics) else ()
+        metrics.update(probabilities, batch["labels"], *more)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        is_synced = stage == "fit" and getattr(getattr(self.attached_trainer, "strategy", None), "_layer_sync", None)
+        if is_synced and any(isinstance(layer, MaskedBatchNorm) for layer in self.modules()):
+            raise ValueError(
+                "sync_batchnorm would replace this network's MaskedBatchNorm by a layer that counts padding. "
+                "Set sync_batchnorm to false: each device then normalises its own batch."
+            )
+
+    def on_fit_start(self) -> None:
+        if (source := self.hparams["start_from"]) and not record_of(self)["stages"]:
+            checkpoint = read_checkpoint(source)
+            # Version 0.2.0 did not say whose the features were, so only their names can be compared.
+            saved = {"own_features": self.require_spec().get("own_features"), **checkpoint["batchwell"]["spec"]}
+            old, new = _meaning(saved), _meaning(self.require_spec())
+            if old != new:
+                raise ValueError(f"The model of start_from was trained on {old}, but the data has {new}.")
+            weights = weights_for_classes(checkpoint, class_ids(self.require_spec()))
+            self._check_weights(weights, checkpoint["batchwell"]["model"])
+            self.load_state_dict(weights)
+            load_record(self, checkpoint)
+            self._eigenvalues_missing = False
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.hparams["mixup"]:
+            batch = mix_examples(batch, _features(self.require_spec()), self.hparams["mixup"])
+        logits = precise(self(batch))
+        labels, rated = batch["labels"].to(logits.dtype), batch.get("rated")  # an unrated class is unknown, not absent
+        loss = functional.binary_cross_entropy_with_logits(logits, labels, rated, reduction="sum") / len(labels)
+        self.log_training_loss(loss, len(labels))
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.update_scores(self.metrics["val"], self.probabilities(batch), batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.update_scores(self.metrics["test"], self.probabilities(batch), batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        classes = class_ids(self.require_spec())
+        names = self._class_names() or [""] * len(classes)
+        self.class_table = {"class": classes, "name": names, **self.metrics["test"].class_table()}  # type: ignore[operator]
+        self._log_scores("test")
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        """Each example's `top_k` `classes`, best first, with their `scores` and, given a vocabulary, their `names`."""
+        scores = self.probabilities(batch)
+        if scores.isnan().any():
+            raise ValueError("The scores hold NaN, which has no rank. Training has probably diverged.")
+        places, ids = best_classes(scores, self.hparams["top_k"]), self.require_spec().get("class_ids")
+        columns = Predictions(
+            classes=places.new_tensor(ids)[places] if ids else places, scores=scores.gather(1, places)
+        )
+        if names := self._class_names():
+            columns["names"] = [[names[place] for place in row] for row in places.tolist()]
+        columns.probabilities = scores
+        return columns
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        options = self.hparams
+        last_decay = options["classifier_weight_decay"]
+        groups: dict[float, list[Tensor]] = {}
+        for name, weights in self.network.named_parameters():
+            decay = last_decay if last_decay is not None and name.startswith("classifier") else options["weight_decay"]
+            groups.setdefault(decay if weights.ndim > 1 else 0.0, []).append(weights)
+        optimizer = _OPTIMIZERS[options["optimizer"]](
+            [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()], options["learning_rate"]
+        )
+        schedules: list[Any] = []
+        if options["schedule"] == "cosine":
+            if not 0 < (total := self.trainer.estimated_stepping_batches) < math.inf:
+                raise ValueError("schedule='cosine' needs to know when training ends. Set max_epochs or max_steps.")
+            schedules.append({"scheduler": LambdaLR(optimizer, partial(warm_cosine, total=total)), "interval": "step"})
+        if steps := options["decay_every_steps"]:
+            schedules.append({"scheduler": StepLR(optimizer, steps, options["lr_decay"]), "interval": "step"})
+        if epochs := options["decay_at_epochs"]:
+            schedules.append({"scheduler": MultiStepLR(optimizer, epochs, options["lr_decay"]), "interval": "epoch"})
+        return [optimizer], schedules
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        name_own_features(checkpoint)
+        super().on_load_checkpoint(checkpoint)
+        self._eigenvalues_missing = False
+
+    def _named_network(self, widths: Widths, num_classes: int, spec: Spec) -> Any:
+        make, names = NETWORKS[self.hparams["encoder"]]
+        return make(
+            widths, num_classes, **{name: self.hparams[name] for name in names if self.hparams[name] is not None}
+        )
+
+    def _own_network(self, encoder: nn.Module, widths: Widths, num_classes: int, spec: Spec) -> nn.Module:
+        is_video_level = len(spec["fields"][next(iter(widths))]["shape"]) < 2
+        usual_frames = spec.get("protocol", {}).get("num_segments") or _TRIAL_FRAMES.get(spec.get("task", ""), 100)
+        return OwnEncoderNetwork(encoder, widths, num_classes, 1 if is_video_level else usual_frames)
+
+    def _inputs(self, batch: Batch) -> Batch:
+        features = _features(self.require_spec())
+        if self._eigenvalues_missing:
+            raise FileNotFoundError(
+                f"There is no eigen_file {self.hparams['eigen_file']}, here or in data_dir. YouTube-8M's eigenvals.npy "
+                "is in http://data.yt8m.org/yt8m_pca.tgz. Set eigen_file to it, or to null to train without."
+            )
+        inputs = {f"{name}_lengths": batch.get(f"{name}_lengths") for name in features}
+        for name in features:
+            prepare, field = partial(self._floats, is_rgb=name == "rgb"), batch[name]
+            inputs[name] = field.map(prepare) if isinstance(field, Ragged) else prepare(field)
+        return inputs
+
+    def _floats(self, values: Tensor, *, is_rgb: bool) -> Tensor:
+        values = dequantized(values)
+        if is_rgb and self.hparams["eigen_file"]:
+            values = (values - (BIAS - MINIMUM)) * self.rgb_scale
+        return values.to(self.dtype)
+
+    def _class_names(self) -> list[str] | None:
+        return getattr(self._datamodule(), "class_names", None) or self.require_spec().get("class_names")
+
+    def _log_scores(self, split: str) -> None:
+        metrics = self.metrics[split]
+        assert isinstance(metrics, YouTube8MMetrics | SegmentMetrics)
+        for name, value in metrics.compute().items():
+            # Every rank has the same value already; "max" keeps it exact, where a mean might round.
+            self.log(f"{split}/{name}", value, prog_bar=name == self.monitor[0][4:], sync_dist=True, reduce_fx="max")
+        metrics.reset()
+
+    def _check_options(self, *, is_named: bool) -> None:
+        options = self.hparams
+        sizes = NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))][1] if is_named else ()
+        one_of("optimizer", options["optimizer"], _OPTIMIZERS)
+        if one_of("schedule", options["schedule"], ("constant", "cosine")) == "cosine" and (
+            options["decay_every_steps"] or options["decay_at_epochs"]
+        ):
+            raise ValueError("schedule='cosine' replaces decay_every_steps and decay_at_epochs. Set them to null.")
+        if not options["mixup"] >= 0:
+            raise ValueError(f"mixup is {options['mixup']}; it must be at least 0.")
+        for name in {"top_k", "decay_every_steps", *sizes} - {"dropout"}:
+            if options[name] is not None and np.min(options[name]) < 1:
+                raise ValueError(f"{name} is {options[name]}; it must be at least 1.")
+
+
+_OPTIMIZERS: dict[str, Any] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "rmsprop": RMSprop,
+}
+
+_NEED_FRAMES = ("lstm", "attention_cluster", "nextvlad")
+
+
+def _features(spec: Spec) -> list[str]:
+    """The fields that are inputs. Only other data than batchwell's, and version 0.1, leave them unnamed."""
+    return list(spec.get("features") or [name for name in ("rgb", "audio") if name in spec["fields"]] or ["rgb"])
+
+
+def _meaning(spec: Spec) -> str:
+    """What the inputs and the class numbers stand for."""
+    if spec.get("own_features"):
+        return f"your own features {_features(spec)} and classes"
+    is_2017 = spec.get("protocol", {}).get("release") == 2017
+    classes = "AudioSet's" if spec.get("task") == "clips" else f"YouTube-8M's {2017 if is_2017 else 2018}"
+    return f"the features {_features(spec)} and {classes} classes"

@@ -1,0 +1,247 @@
+"""The video networks. Each maps a batch's features to one logit per class, with a last part named `classifier`."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.frames import Frames, padded_size
+from batchwell.batch.offsets import length_mask
+from batchwell.batch.quantization import BIAS, SCALE
+from batchwell.models import own_encoder
+from batchwell.models.layers.pooling import sequence_pool
+from batchwell.models.layers.video_pooling import (
+    AttentionCluster,
+    AttentionLSTM,
+    ClassAttention,
+    MaskedBatchNorm,
+    NeXtVLAD,
+)
+
+Widths = Mapping[str, int]
+"""The width of each feature that a network takes."""
+
+
+class FrameNetwork(nn.Module):
+    """Pools each feature's frames on its own, joins the vectors, and classifies them."""
+
+    def __init__(self, pools: Mapping[str, nn.Module], hidden: nn.Module, classifier: nn.Linear) -> None:
+        super().__init__()
+        self.features, self.pools = list(pools), nn.ModuleList(pools.values())
+        self.hidden = hidden
+        self.classifier = classifier
+
+    def forward(self, batch: Batch) -> Tensor:
+        pooled = []
+        for pool, name in zip(self.pools, self.features, strict=True):
+            frames = Frames(batch, name)
+            if isinstance(pool, AttentionLSTM):
+                pooled.append(pool(frames.ragged(), padded_size(batch, name)))
+            else:
+                pooled.append(pool(frames.padded(None), frames.mask()))
+        logits: Tensor = self.classifier(self.hidden(torch.cat(pooled, dim=1)))
+        return logits
+
+
+class MeanNetwork(nn.Module):
+    """Classifies a video's mean features, joined and scaled to unit length, as Google's baselines do."""
+
+    def __init__(self, features: Sequence[str], classifier: nn.Module) -> None:
+        super().__init__()
+        self.features = features
+        self.classifier = classifier
+
+    def forward(self, batch: Batch) -> Tensor:
+        means = torch.cat([_mean(batch, name) for name in self.features], dim=1)
+        logits: Tensor = self.classifier(functional.normalize(means))
+        return logits
+
+
+class AttentionNetwork(nn.Module):
+    """Dense layers on each frame, which also see the mean frame, and then attention for each class."""
+
+    def __init__(
+        self, widths: Widths, num_classes: int, *, dropout: float, hidden_sizes: Sequence[int] = (512, 512)
+    ) -> None:
+        super().__init__()
+        self.features, sizes = list(widths), [sum(widths.values()), *hidden_sizes]
+        self.layers = nn.ModuleList(ContextLayer(*pair, dropout) for pair in pairwise(sizes))
+        self.classifier = ClassAttention(sizes[-1], num_classes)
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, lengths = joined_frames(batch, self.features)
+        mask = length_mask(lengths, frames.shape[1])
+        for layer in self.layers:
+            frames = layer(frames, mask)
+        logits: Tensor = self.classifier(frames, mask)
+        return logits
+
+
+class ContextLayer(nn.Module):
+    """A dense layer on each frame and on the mean frame, with layer normalisation, GELU and dropout."""
+
+    def __init__(self, width: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.frame, self.context = nn.Linear(width, size), nn.Linear(width, size, bias=False)
+        self.activation = nn.Sequential(nn.LayerNorm(size), nn.GELU(), nn.Dropout(dropout))
+
+    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
+        outputs: Tensor = self.activation(self.frame(frames) + self.context(_masked_mean(frames, mask))[:, None])
+        return outputs
+
+
+class OwnEncoderNetwork(nn.Module):
+    """A user's encoder on the joined features, the mean of its outputs, and a linear layer."""
+
+    def __init__(self, encoder: nn.Module, widths: Widths, num_classes: int, trial_steps: int) -> None:
+        super().__init__()
+        self.features, self.encoder = list(widths), encoder
+        self.classifier = nn.Linear(own_encoder.output_size(encoder, [sum(widths.values())], trial_steps), num_classes)
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, lengths = joined_frames(batch, self.features)
+        outputs = own_encoder.encode(self.encoder, {"x": frames, "x_lengths": lengths}, "x")
+        logits: Tensor = self.classifier(sequence_pool(outputs, "average"))
+        return logits
+
+
+class MixtureOfExperts(nn.Module):
+    """For each class, a softmax gate chooses among logistic experts and one more that always says no."""
+
+    def __init__(self, width: int, num_classes: int, num_experts: int) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.gates = nn.Linear(width, (num_experts + 1) * num_classes, bias=False)
+        self.experts = nn.Linear(width, num_experts * num_classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The mixture's log odds, which stay finite where its probability would round to 0 or 1."""
+        gates = self.gates(features).view(features.shape[0], -1, self.num_classes)
+        experts = self.experts(features).view(features.shape[0], -1, self.num_classes)
+        # The softmax's denominator cancels in the odds.
+        yes = gates[:, :-1] + functional.logsigmoid(experts)
+        no = torch.cat([yes - experts, gates[:, -1:]], dim=1)
+        return torch.logsumexp(yes, dim=1) - torch.logsumexp(no, dim=1)
+
+
+class GatedProjection(nn.Module):
+    """NeXtVLAD's hidden layer, scaled by a squeeze-and-excitation gate."""
+
+    def __init__(self, width: int, hidden_size: int, gate_size: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.Linear(width, hidden_size, bias=False), MaskedBatchNorm(hidden_size))
+        self.gate = nn.Sequential(
+            nn.Linear(hidden_size, gate_size, bias=False),
+            MaskedBatchNorm(gate_size),
+            nn.ReLU(),
+            nn.Linear(gate_size, hidden_size, bias=False),
+            nn.Sigmoid(),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        hidden = self.project(features)
+        gated: Tensor = hidden * self.gate(hidden)
+        return gated
+
+
+def attention_lstm_network(
+    widths: Widths, num_classes: int, *, hidden_sizes: Sequence[int] = (8192, 4096), **pooling: Any
+) -> nn.Module:
+    """PaddleVideo's AttentionLSTM. `pooling` goes to `AttentionLSTM`."""
+    pools = {name: AttentionLSTM(width, **pooling) for name, width in widths.items()}
+    hidden = _two_layers(_pooled_size(pools), hidden_sizes, nn.ReLU())
+    return FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes))
+
+
+def attention_cluster_network(
+    widths: Widths,
+    num_classes: int,
+    *,
+    dropout: float,
+    hidden_sizes: Sequence[int] = (1024, 4096),
+    **pooling: Any,
+) -> nn.Module:
+    """Paddle's AttentionCluster. `pooling` goes to `AttentionCluster`."""
+    pools = {name: AttentionCluster(width, **pooling) for name, width in widths.items()}
+    hidden = nn.Sequential(nn.Dropout(dropout), _two_layers(_pooled_size(pools), hidden_sizes, nn.Tanh()))
+    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes)))
+
+
+def nextvlad_network(
+    widths: Widths,
+    num_classes: int,
+    *,
+    dropout: float,
+    hidden_sizes: Sequence[int] = (2048, 256),
+    **pooling: Any,
+) -> nn.Module:
+    """Paddle's NeXtVLAD. `pooling` goes to `NeXtVLAD`."""
+    pools = {name: NeXtVLAD(width, **pooling) for name, width in widths.items()}
+    hidden = nn.Sequential(nn.Dropout(dropout), GatedProjection(_pooled_size(pools), *hidden_sizes))
+    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[0], num_classes)))
+
+
+def mean_network(widths: Widths, num_classes: int, *, num_experts: int | None = None) -> nn.Module:
+    """Google's logistic baseline or, given `num_experts`, its mixture of experts."""
+    width = sum(widths.values())
+    return MeanNetwork(
+        list(widths),
+        MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes),
+    )
+
+
+# Each encoder's network, and the options that it takes.
+NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "lstm": (attention_lstm_network, ("embedding_size", "lstm_size", "hidden_sizes", "dropout")),
+    "attention_cluster": (attention_cluster_network, ("num_clusters", "hidden_sizes", "dropout")),
+    "nextvlad": (nextvlad_network, ("num_clusters", "expansion", "num_groups", "hidden_sizes", "dropout")),
+    "logistic": (mean_network, ()),
+    "moe": (mean_network, ("num_experts",)),
+    "attention": (AttentionNetwork, ("hidden_sizes", "dropout")),
+}
+
+
+def dequantized(values: Tensor) -> Tensor:
+    """Bytes as the floats that they stand for. Floats stay as they are."""
+    return values.float().mul_(SCALE).add_(BIAS) if values.dtype == torch.uint8 else values
+
+
+def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """The features side by side, `[B, T, width]`, and their lengths. A video-level vector counts as one frame."""
+    vectors = {name: batch[name][:, None] for name in features if getattr(batch[name], "ndim", 0) == 2}
+    fields = [Frames(batch | vectors, name) for name in features]
+    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].lengths
+
+
+def _masked_mean(frames: Tensor, mask: Tensor) -> Tensor:
+    return ((mask / mask.sum(1, keepdim=True)).to(frames.dtype)[:, None] @ frames).squeeze(1)
+
+
+def _mean(batch: Batch, name: str) -> Any:
+    field = batch[name]
+    if isinstance(field, Ragged):
+        return sequence_pool(field, "average")
+    if field.ndim == 2:  # video-level
+        return field
+    return _masked_mean(field, Frames(batch, name).mask())
+
+
+def _pooled_size(pools: Mapping[str, Any]) -> int:
+    return sum(pool.output_size for pool in pools.values())
+
+
+def _two_layers(width: int, sizes: Sequence[int], first_activation: nn.Module) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, sizes[0]), first_activation, nn.Linear(sizes[0], sizes[1]), nn.Tanh())
+
+
+def _he_normal(network: nn.Module) -> nn.Module:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return network
