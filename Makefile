@@ -20,7 +20,7 @@ test-model: .venv/installed-dev
 
 # The tests of what the compiled kernels do, through protobuf and NumPy instead.
 test-plain: .venv/installed-dev
-	BATCHWELL_COMPILED=0 $(BIN)/python $(PYTEST) tests/release tests/sequences tests/slots tests/timit tests/youtube8m
+	BATCHWELL_COMPILED=0 $(BIN)/python $(PYTEST) tests/release tests/batch tests/datamodules tests/transforms
 
 test-matrix: .venv/installed-dev
 	$(BIN)/python $(PYTEST) -m matrix

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from batchwell.datamodules.storage import retries
+from batchwell.scores.published import BENCHMARKS
 from batchwell.synthetic import write_timit
-from tests.mirrors import Mirrors
+from tests.support.image_files import publish_mnist, write_mnist
+from tests.support.mirrors import Mirrors
 
 # Tests share few cores with one another and with the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -80,7 +82,7 @@ def own_corpus(corpus, tmp_path):
 
 @pytest.fixture(scope="session")
 def corpora(tmp_path_factory):
-    from tests.promises.jobs import write_corpora
+    from tests.support.jobs import write_corpora
 
     return write_corpora(tmp_path_factory.mktemp("corpora"))
 
@@ -96,3 +98,15 @@ def server(monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def mnist(tmp_path):
+    return write_mnist(tmp_path / "data")
+
+
+@pytest.fixture
+def published(mnist, tmp_path, monkeypatch):
+    """Makes the tiny MNIST, with four validation images, the benchmark."""
+    publish_mnist(tmp_path / "data", monkeypatch)
+    monkeypatch.setitem(BENCHMARKS["MNIST"].settings["val"], "val_size", 4)

@@ -39,7 +39,7 @@ def test_side_that_crashes_is_named():
 def test_the_cuda_benchmark_saves_each_row_and_survives_a_part_that_fails(monkeypatch):
     # Not at the top, since each side of the other tests imports this file.
     from benchmarks import cuda
-    from tests.helpers import read_json_lines
+    from tests.support.helpers import read_json_lines
 
     monkeypatch.setattr(cuda, "JOBS", {name: cuda.JOBS[name] for name in ("mnist-iwae", "youtube8m-logistic")})
     with pytest.raises(SystemExit, match="failed: mnist-dreg"):  # there is no MNIST here

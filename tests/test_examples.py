@@ -11,7 +11,7 @@ import torch
 
 from batchwell.cli import main
 from batchwell.testing import check_datamodule
-from tests.helpers import QUIET, ready
+from tests.support.helpers import QUIET, ready
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -17,9 +17,9 @@ from batchwell.datamodules.youtube8m import columns
 from batchwell.datamodules.youtube8m.columns import Feature, Form, Records, read_with_kernel
 from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.datamodules.youtube8m.tfrecord import frame_record, locate_records
-from tests.helpers import assert_same_batches
 from tests.kernels.wire import Writer, compare, mutations
-from tests.youtube8m.shards import GOLDEN, contents, expected_contents, flip, made_up_videos, opened, write_shard
+from tests.support.helpers import assert_same_batches
+from tests.support.shards import GOLDEN, contents, expected_contents, flip, made_up_videos, opened, write_shard
 
 ID = [Feature("id", Form.TEXT)]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts open files, or evicts them from the cache")

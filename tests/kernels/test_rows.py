@@ -8,7 +8,7 @@ from batchwell import kernels
 from batchwell.batch.buffers import pinned_memory
 from batchwell.batch.rows import UNCHANGED, Conversion, gather_sequences
 from batchwell.transforms import Collate, Slot
-from tests.youtube8m.shards import GOLDEN, opened
+from tests.support.shards import GOLDEN, opened
 
 MEAN, STD = np.linspace(-1, 1, 37, dtype=np.float32), np.linspace(0.3, 7, 37, dtype=np.float32)
 KINDS = {

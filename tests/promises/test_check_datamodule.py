@@ -17,7 +17,7 @@ from batchwell.testing import check_datamodule
 from batchwell.training.generators import seed_globals
 from batchwell.transforms import InputsAndTargets, SortByLength, SpecAugment, Transpose
 from tests.release.cases import DATAMODULES, write_data
-from tests.sequences.samples import TWELVE_SLOTS, random_samples
+from tests.support.samples import TWELVE_SLOTS, random_samples
 
 TIMIT = DATAMODULES["timit, budget"][1]
 SHIPPED = {

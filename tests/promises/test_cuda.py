@@ -4,8 +4,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from tests.helpers import quiet_trainer, ready
-from tests.promises.jobs import FAMILIES, assert_carries_on, make_job, train
+from tests.support.helpers import quiet_trainer, ready
+from tests.support.jobs import FAMILIES, assert_carries_on, make_job, train
 
 pytestmark = pytest.mark.gpu
 

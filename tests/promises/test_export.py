@@ -8,8 +8,8 @@ from batchwell import models
 from batchwell.commands.parsing import DataCLI
 from batchwell.datamodules import SlotDataModule, TIMITDataModule
 from batchwell.transforms import ConvReshape, Pad, Slot
-from tests.helpers import ready
 from tests.release import cases
+from tests.support.helpers import ready
 
 
 class Method(nn.Module):

@@ -22,9 +22,9 @@ from batchwell.datamodules.speech.sound_file import open_sound
 from batchwell.models import SequenceClassifier
 from batchwell.scores.results import Results
 from batchwell.transforms import Slot
-from tests.helpers import quiet_trainer, ready
-from tests.promises.jobs import assert_carries_on, train
-from tests.speech.helpers import write_speech
+from tests.support.helpers import quiet_trainer, ready
+from tests.support.jobs import assert_carries_on, train
+from tests.support.speech_files import write_speech
 
 SLOTS = {"tokens": Slot("index", 1000, levels=1), "label": Slot("index", 2)}
 IS_RANDOM = pytest.mark.filterwarnings("ignore:The .* dataset gives other values")

@@ -27,11 +27,11 @@ from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
 from batchwell.models.metrics import MeanNLL
 from batchwell.synthetic import write_timit
 from batchwell.transforms import Slot, Subsample
-from tests.core.numbers import Numbers
-from tests.helpers import GOLDEN, assert_same_batches, indices, quiet_trainer, ready, write_json_lines
-from tests.promises.jobs import FAMILIES, Net, assert_carries_on, make_job, train
-from tests.sequences.samples import SENTENCE_SLOTS, sentences
-from tests.speech.helpers import manifest_of
+from tests.support.helpers import GOLDEN, assert_same_batches, indices, quiet_trainer, ready, write_json_lines
+from tests.support.jobs import FAMILIES, Net, assert_carries_on, make_job, train
+from tests.support.numbers import Numbers
+from tests.support.samples import SENTENCE_SLOTS, sentences
+from tests.support.speech_files import manifest_of
 
 IMAGES = np.random.default_rng(0).integers(0, 40, (30, 4, 4), np.uint8)
 needs_a_plain_swa_state = pytest.mark.skipif(

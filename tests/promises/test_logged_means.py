@@ -6,8 +6,8 @@ from lightning.pytorch import LightningModule
 
 from batchwell.datamodules import SlotDataModule
 from batchwell.transforms import Slot
-from tests.helpers import quiet_trainer, ready
-from tests.promises.ranks import on_ranks
+from tests.support.helpers import quiet_trainer, ready
+from tests.support.ranks import on_ranks
 
 SLOTS = {"tokens": Slot("index", 3, levels=1), "label": Slot("index", 2)}
 EXAMPLES = [{"tokens": [1] * 18, "label": 1}] * 13 + [{"tokens": [2] * 2, "label": 0}] * 8

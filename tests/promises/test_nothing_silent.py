@@ -12,13 +12,13 @@ from batchwell.cli import main
 from batchwell.datamodules import BinarizedArrayDataModule, SlotDataModule, SpeechDataModule, YouTube8MDataModule
 from batchwell.models import VAE, SpeechCTC, VideoClassifier
 from batchwell.transforms import Binarize, Compose, Normalize
-from tests.helpers import assert_same_batches, ready, write_json_lines
-from tests.images.files import amat_bytes, idx_bytes, save, write_mnist, write_static_mnist
-from tests.promises.jobs import assert_carries_on, train
 from tests.release import cases
-from tests.sequences.samples import SENTENCE_SLOTS, sentences
-from tests.speech.helpers import manifest_of
-from tests.youtube8m.shards import made_up_videos, write_shard
+from tests.support.helpers import assert_same_batches, ready, write_json_lines
+from tests.support.image_files import amat_bytes, idx_bytes, save, write_mnist, write_static_mnist
+from tests.support.jobs import assert_carries_on, train
+from tests.support.samples import SENTENCE_SLOTS, sentences
+from tests.support.shards import made_up_videos, write_shard
+from tests.support.speech_files import manifest_of
 
 
 @pytest.mark.parametrize(

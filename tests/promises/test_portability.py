@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.promises.jobs import FAMILIES
+from tests.support.jobs import FAMILIES
 
 SCRIPT = """
 import os, sys
@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import batchwell.commands.run
-from tests.promises.jobs import make_job, train
+from tests.support.jobs import make_job, train
 
 for name in ("pread", "preadv", "pwrite", "fork", "sysconf", "posix_fadvise", "getuid", "O_CLOEXEC", "O_DIRECTORY"):
     vars(os).pop(name, None)

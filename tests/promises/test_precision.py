@@ -8,8 +8,8 @@ import torch
 from batchwell.datamodules import TIMITDataModule, YouTube8MDataModule
 from batchwell.models import ConvVAE, FrameClassifier, SpeechCTC, VideoClassifier
 from batchwell.models.layers import MaskedBatchNorm
-from tests.helpers import quiet_trainer
-from tests.promises.jobs import FAMILIES, make_job, train
+from tests.support.helpers import quiet_trainer
+from tests.support.jobs import FAMILIES, make_job, train
 
 PRECISIONS = ["bf16-mixed", "bf16-true", "64-true"]
 

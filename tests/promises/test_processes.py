@@ -13,8 +13,8 @@ import torch
 import yaml
 
 from batchwell.cli import main
-from tests.images.files import write_mnist
-from tests.promises.ranks import loopback_environment
+from tests.support.image_files import write_mnist
+from tests.support.ranks import loopback_environment
 
 SIGNALLER = """
 import os

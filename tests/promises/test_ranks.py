@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import Callback
 
 from batchwell.callbacks import PredictionWriter
-from tests.core.numbers import Numbers
-from tests.helpers import indices, quiet_trainer, ready
-from tests.promises.jobs import FAMILIES, Net, Recorder, assert_carries_on, make_job, train
-from tests.promises.ranks import on_ranks
+from tests.support.helpers import indices, quiet_trainer, ready
+from tests.support.jobs import FAMILIES, Net, Recorder, assert_carries_on, make_job, train
+from tests.support.numbers import Numbers
+from tests.support.ranks import on_ranks
 
 
 class Visits(Callback):

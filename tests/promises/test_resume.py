@@ -7,8 +7,8 @@ from lightning.pytorch.loops.progress import _BatchProgress
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import VAE
-from tests.core.numbers import Numbers
-from tests.promises.jobs import FAMILIES, Net, assert_carries_on, make_job, train
+from tests.support.jobs import FAMILIES, Net, assert_carries_on, make_job, train
+from tests.support.numbers import Numbers
 
 numbers = partial(make_job, "numbers")
 

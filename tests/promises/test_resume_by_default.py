@@ -15,9 +15,9 @@ from torchmetrics import MeanMetric
 
 from batchwell.callbacks import ExactResume
 from batchwell.training.generators import seed_globals
-from tests.core.numbers import Numbers
-from tests.helpers import quiet_trainer, ready
-from tests.promises.ranks import on_ranks
+from tests.support.helpers import quiet_trainer, ready
+from tests.support.numbers import Numbers
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
 

@@ -10,9 +10,9 @@ from batchwell.batch.devices import move_with_copy, on_host
 from batchwell.datamodules import SlotDataModule, TIMITDataModule, YouTube8MDataModule
 from batchwell.models import VAE, ConvVAE, FrameClassifier, SequenceClassifier, SpeechCTC, VideoClassifier, layers
 from batchwell.transforms import ConvReshape, SpecAugment
-from tests.helpers import quiet_trainer, ready
-from tests.promises.jobs import Net, make_job
-from tests.sequences.samples import SENTENCE_SLOTS, sentences
+from tests.support.helpers import quiet_trainer, ready
+from tests.support.jobs import Net, make_job
+from tests.support.samples import SENTENCE_SLOTS, sentences
 
 aten = torch.ops.aten
 META = torch.device("meta")

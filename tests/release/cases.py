@@ -15,9 +15,9 @@ from batchwell import Ragged, datamodules
 from batchwell.cli import main
 from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import RandomTransform, SpecAugment
-from tests.helpers import GOLDEN, read_json_lines, ready
-from tests.images.files import write_chardata, write_mnist, write_static_mnist
 from tests.release import cases_0_2
+from tests.support.helpers import GOLDEN, read_json_lines, ready
+from tests.support.image_files import write_chardata, write_mnist, write_static_mnist
 
 PINS = GOLDEN / "release"
 PINS_0_2 = GOLDEN / "release-0.2.0"

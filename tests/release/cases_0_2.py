@@ -8,10 +8,10 @@ from torch.distributions import Bernoulli, Normal
 from batchwell.datamodules import write_shards
 from batchwell.models import LatentModel
 from batchwell.synthetic import write_youtube8m
-from tests.helpers import write_json_lines
-from tests.images.files import write_mnist
-from tests.speech.helpers import write_an4, write_pretrained, write_speech
-from tests.youtube8m.shards import write_audioset
+from tests.support.helpers import write_json_lines
+from tests.support.image_files import write_mnist
+from tests.support.shards import write_audioset
+from tests.support.speech_files import write_an4, write_pretrained, write_speech
 
 
 def write_data(folder):

@@ -14,8 +14,8 @@ from batchwell import models
 from batchwell.datamodules.loading import pipeline, sampler
 from batchwell.models.video import classifier as video_classifier
 from batchwell.transforms import Noise
-from tests.helpers import read_json_lines
 from tests.release import cases, cases_0_2
+from tests.support.helpers import read_json_lines
 
 BATCHES, RESUMED = (
     json.loads((cases.PINS / name).read_text()) | json.loads((cases.PINS_0_2 / name).read_text())

@@ -16,11 +16,13 @@ from batchwell.callbacks import BestCheckpoint, LastCheckpoint, PictureWriter, P
 from batchwell.cli import main
 from batchwell.datamodules import BinarizedMNISTDataModule
 from batchwell.runs.run import RunFolder
-from tests.core.numbers import Numbers
-from tests.helpers import quiet_trainer, read_json_lines
-from tests.promises.jobs import Net, make_job
 from tests.release import cases
-from tests.runs.commands import FIT, RUN, checkpoint, contents, refusal, results
+from tests.support.commands import FIT, RUN, checkpoint, contents, refusal, results
+from tests.support.helpers import quiet_trainer, read_json_lines
+from tests.support.jobs import Net, make_job
+from tests.support.numbers import Numbers
+
+pytestmark = pytest.mark.usefixtures("mnist")
 
 SHORT = [*FIT, "--trainer.max_epochs=1"]
 

@@ -9,7 +9,9 @@ from lightning.pytorch.accelerators import CPUAccelerator
 
 from batchwell.cli import main
 from batchwell.commands.launchers import launched_devices
-from tests.runs.commands import FIT, RUN, SMALL, checkpoint, refusal, results
+from tests.support.commands import FIT, RUN, SMALL, checkpoint, refusal, results
+
+pytestmark = pytest.mark.usefixtures("mnist")
 
 JOB = """
 model: {class_path: VAE, init_args: {k: 3, test_samples: 5, hidden_sizes: [4]}}

@@ -8,7 +8,9 @@ import pytest
 from lightning.pytorch import Callback
 
 from batchwell.cli import main
-from tests.runs.commands import FIT, RUN, checkpoint, refusal, results
+from tests.support.commands import FIT, RUN, checkpoint, refusal, results
+
+pytestmark = pytest.mark.usefixtures("mnist")
 
 JOB = [*FIT, "--data.batch_size=4", "--trainer.max_epochs=2", f"--trainer.callbacks+={__name__}.Cluster"]  # 14 steps
 

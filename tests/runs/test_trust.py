@@ -11,7 +11,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.cli import main
 from batchwell.models import VAE
-from tests.runs.commands import FIT, RUN, checkpoint, refusal, results
+from tests.support.commands import FIT, RUN, checkpoint, refusal, results
+
+pytestmark = pytest.mark.usefixtures("mnist")
 
 SHORT = [*FIT, "--trainer.max_epochs=1"]
 MODULE = """

@@ -1,0 +1,55 @@
+"""A statistic is the checkpoint's, else the declared one, else the training split's."""
+
+import numpy as np
+import pytest
+
+from batchwell.datamodules import BaseDataModule, Statistic, Table
+from tests.support.helpers import ready
+
+
+class Means(BaseDataModule):
+    def __init__(self, train=(1.0, 3.0), declared=None):
+        super().__init__()
+        self.train, self.declared = train, declared
+
+    def load_split(self, split):
+        if split == "train" and self.train is None:
+            raise FileNotFoundError("There is no train.txt.")
+        return Table({"x": np.array(self.train if split == "train" else [10.0])})
+
+    def define_statistics(self):
+        return {("x", "mean"): Statistic(lambda train: train.columns["x"].values.mean(), lambda: self.declared)}
+
+    def configure_dataset(self, split, dataset):
+        dataset.mean = self.statistic(("x", "mean"))
+
+
+@pytest.mark.parametrize(
+    ("options", "saved", "expected"),
+    [
+        ({}, {}, 2),
+        ({"declared": 0}, {}, 0),
+        ({"declared": 5, "train": None}, {"other": 1}, 5),
+        ({"declared": 5}, {"x": {"mean": 7}}, 7),
+        ({"train": None}, {"x": {"mean": 7}}, 7),
+    ],
+)
+def test_the_rule(options, saved, expected):
+    data = ready(Means(**options), "test")
+    data.use_saved_spec(saved)
+    assert (data.spec["x"]["mean"], data.test_dataset.mean, [*data.datasets]) == (expected, expected, ["test"])
+    assert len(data.test_dataloader()) == 1
+
+
+def test_without_any_the_data_is_described_but_not_read():
+    data = ready(Means(train=None), "test")
+    assert "x" not in data.spec
+    for read in (data.test_dataloader, lambda: data.test_dataset[0]):
+        with pytest.raises(ValueError, match=r"training split or from a checkpoint.*no train\.txt"):
+            read()
+
+
+def test_an_override_of_a_hook_that_is_gone_names_the_new_one():
+    mixin = type("Mixin", (), {"adopt": lambda self, spec: None})
+    with pytest.raises(TypeError, match=r"Old defines adopt.*Use apply_saved_spec"):
+        type("Old", (mixin, Means), {})
