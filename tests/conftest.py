@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from batchwell.datamodules.storage import retries
 from batchwell.scores.published import BENCHMARKS
 from batchwell.synthetic import write_timit
 from tests.support.image_files import publish_mnist, write_mnist
@@ -88,10 +87,16 @@ def corpora(tmp_path_factory):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def waits(monkeypatch):
+    """The waits between the tries of a request, which then take no time."""
     waits = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
+    return waits
+
+
+@pytest.fixture
+def server(monkeypatch, waits):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirrors) as server:
         server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
         server.waits = waits

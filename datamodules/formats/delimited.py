@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fsspec.utils import infer_compression
 
-from batchwell.datamodules.formats.text import MAX_LINE_CHARACTERS, read_raw_lines
+from batchwell.datamodules.formats.text import read_raw_lines
+from batchwell.datamodules.storage.files import MAX_LINE_CHARACTERS
 
 _QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _QUOTED_TAB = re.compile(r'(?:^|\t)"[^"\t]*\t[^"\t]*"(?:\t|$)')

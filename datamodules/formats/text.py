@@ -1,47 +1,22 @@
 """Text files as people save them: any line ending, a byte-order mark, blank lines, stray spaces."""
 
 import json
-import lzma
-import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
-from fsspec.implementations.local import LocalFileSystem
-
-MAX_LINE_CHARACTERS = 64 * 2**20
-
-_DAMAGED = "{} is damaged, or not packed as its name says ({}). Replace it."
+from batchwell.datamodules.storage.files import Files
 
 
-@contextmanager
-def open_file(path: Path, mode: str = "rb", **text_options: str) -> Iterator[IO[Any]]:
-    """Opens a local file, unpacking it by its extension. Errors of unpacking and decoding name the file."""
-    try:
-        # Unlike fsspec.open, this takes brackets in a name literally.
-        opened = LocalFileSystem().open(str(path), mode, compression="infer", **text_options)
-    except zipfile.BadZipFile as error:
-        raise ValueError(_DAMAGED.format(path, error)) from error
-    with opened as file:
-        try:
-            yield file
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
-        except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError) as error:
-            raise ValueError(_DAMAGED.format(path, error)) from error
+def open_file(path: Path, mode: str = "rb", **text_options: str) -> AbstractContextManager[IO[Any]]:
+    """`Files.open`, for a file that needs no storage options."""
+    return Files().open(str(path), mode, **text_options)
 
 
 def read_raw_lines(path: Path) -> Iterator[str]:
     """Yields every line as it is, but for its kind of line ending."""
-    with open_file(path, "rt", encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise ValueError(
-                    f"{path}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
-                )
-            yield line
+    return Files().lines(str(path))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

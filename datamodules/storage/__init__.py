@@ -1,1 +1,1 @@
-"""Verified downloads and the cache of derived files."""
+"""Files wherever they lie, verified downloads, the cache of derived files, and its one form, `Table`."""

@@ -148,7 +148,7 @@ class CacheEntry:
         files = (path for path in folder.rglob("*") if path.is_file())
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
         (folder / _MANIFEST).write_text(json.dumps({**self._recipe, "sizes": sizes}), encoding="utf-8")
-        origins = self._origins() if self._origins else [path for path, *_ in self._stamps]
+        origins = self._origins() if self._origins else [stamp.location for stamp in self._stamps]
         # A new file's mode shows the umask, which a process can otherwise read only by changing it.
         access.open_like_origins(folder, origins, usual_mode=(folder / _MANIFEST).stat().st_mode)
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from batchwell.datamodules.storage.retries import tries
+from batchwell.datamodules.storage.retries import with_retries
 from batchwell.saving.redaction import redact
 from batchwell.saving.whole_files import write_whole
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 20
-_FIRST_WAIT_S = 0.5
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Mirror(NamedTuple):
@@ -31,24 +31,26 @@ class Mirror(NamedTuple):
 def download(mirrors: Sequence[Mirror], target: Path, verify: Callable[[Path], None]) -> list[str]:
     """Tries the mirrors in turn, until one gives a file for which `verify` raises no ValueError.
 
-    Those whose failure may pass get further rounds, after a wait that doubles.
+    Those whose failure is transient get further rounds.
 
     Returns:
         Why each mirror failed, or nothing if one succeeded. `target` exists only then.
     """
     failures, pending = {}, list(mirrors)
-    for _ in tries(_FIRST_WAIT_S):
+
+    def try_pending() -> None:
         for mirror in list(pending):
             try:
-                _fetch(mirror, target, verify)
+                return _fetch(mirror, target, verify)
             except (OSError, ValueError) as error:  # the errors of requests are OSErrors
                 failures[mirror.url] = f"{redact(mirror.url)}: {failure_reason(error)}"
-                if not may_pass(error):
+                if not is_transient(error):
                     pending.remove(mirror)
-            else:
-                return []
-        if not pending:
-            break
+        raise FileNotFoundError(target)
+
+    with suppress(FileNotFoundError):
+        with_retries(try_pending, lambda error: isinstance(error, FileNotFoundError) and bool(pending))
+        return []
     with suppress(OSError):
         target.parent.rmdir()  # only if it is empty
     return list(failures.values())
@@ -71,12 +73,12 @@ def _fetch(mirror: Mirror, target: Path, verify: Callable[[Path], None]) -> None
         verify(partial)
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether another try might succeed."""
     from requests import exceptions
 
     if isinstance(error, exceptions.HTTPError):
-        return error.response is not None and error.response.status_code in _PASSING_STATUSES
+        return error.response is not None and error.response.status_code in _TRANSIENT_STATUSES
     # A host that never answered has had its wait, and a bad certificate stays bad.
     broken = (exceptions.ConnectionError, exceptions.ChunkedEncodingError, exceptions.ReadTimeout)
     return isinstance(error, broken) and not isinstance(error, exceptions.ConnectTimeout | exceptions.SSLError)

@@ -1,36 +1,34 @@
-"""Reads byte ranges of local files and of fsspec URLs. It keeps no file open between calls."""
+"""The one way to stamp, list, open and read files, local or behind an fsspec URL."""
 
 import glob
-import os
+import lzma
 import posixpath
 import re
-import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any
 
-import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
-from batchwell.datamodules.storage.credentials import WAYS_TO_GIVE_CREDENTIALS, Credentials
-from batchwell.datamodules.storage.retries import MAX_TRIES, tries
-from batchwell.errors.extras import import_extra
+from batchwell.datamodules.storage.credentials import Credentials
+from batchwell.datamodules.storage.servers import REQUESTS_IN_FLIGHT, Servers
+from batchwell.datamodules.storage.stamps import UNKNOWN_SIZE, Stamp, local_stamp, remote_stamp
 from batchwell.saving.plain import without_numpy
-from batchwell.saving.redaction import redact
 
-REQUESTS_IN_FLIGHT = 32
+MAX_LINE_CHARACTERS = 64 * 2**20
 
-_FIRST_WAIT_SECONDS = 0.2
 _LARGEST_REQUEST_BYTES = 8 << 20
+_DAMAGED = "{} is damaged, or not packed as its name says ({}). Replace it."
 
 Range = tuple[str, int, int]
 """A file's path or URL, an offset and a size."""
-
-_Result = TypeVar("_Result")
 
 
 def is_url(location: str) -> bool:
@@ -38,10 +36,26 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-class Files:
-    """The way to the data's files, usable from any thread and in forked or spawned workers.
+def locate(root: str, name: str | Path) -> str:
+    """The full path or URL of a name that may be relative to `root`."""
+    if is_url(name := str(name)):
+        return name
+    path = Path(name).expanduser()
+    if is_url(root) and not path.is_absolute():
+        return posixpath.join(root, str(path))
+    return str(Path(root, path).absolute())
 
-    A failed remote request is tried `MAX_TRIES` times in all, unless the file is missing or forbidden.
+
+def require_size(stamp: Stamp) -> None:
+    """Refuses a file that cannot be read by ranges."""
+    if stamp.size == UNKNOWN_SIZE:
+        raise OSError(
+            f"The server gives no size for {stamp.location}, so it cannot be read by ranges. Download it first."
+        )
+
+
+class Files:
+    """The way to the data's files, usable from any thread and in forked or spawned workers. It keeps none open.
 
     Args:
         options: Keyword arguments for the fsspec file system.
@@ -49,30 +63,33 @@ class Files:
     """
 
     def __init__(self, options: Mapping[str, Any] | None = None, credentials: Credentials | None = None) -> None:
-        self.options: dict[str, Any] = without_numpy(options or {})
+        self.options: dict[str, Any] = without_numpy(options) if options else {}
         self.credentials = credentials or Credentials()
-        self._file_systems: dict[tuple[int, str, str], Any] = {}
+        self._servers = Servers(self.options, self.credentials)
 
     def __reduce__(self) -> tuple[type["Files"], tuple[dict[str, Any], Credentials]]:
         return Files, (self.options, self.credentials)
 
-    def info(self, location: str) -> dict[str, Any] | None:
-        """A file's or folder's `type`, `size` and marks of change, or None if there is none."""
+    def stamp(self, location: str) -> Stamp | None:
+        """The stamp of a file or folder, or None if there is none."""
         try:
             if is_url(location):
-                info: dict[str, Any] = self._request(location, lambda system, path: dict(system.info(path)))
-                # To a web server, a folder is a page that lists it.
-                return info | {"type": "directory"} if info.get("mimetype") == "text/html" else info
-            status = Path(location).stat()
+                return remote_stamp(location, self._servers.request(location, lambda system, path: system.info(path)))
+            return local_stamp(location)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
-        return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns, "created": status.st_ctime_ns}
 
-    def glob(self, pattern: str) -> dict[str, dict[str, Any] | None]:
-        """Each match with its `info`, which is None for a broken link."""
+    def stamp_many(self, locations: Sequence[str]) -> dict[str, Stamp | None]:
+        """The `stamp` of each location. Many remote requests are in flight at once."""
+        if not any(map(is_url, locations)):
+            return {location: self.stamp(location) for location in locations}
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            return dict(zip(locations, pool.map(self.stamp, locations), strict=True))
+
+    def glob(self, pattern: str) -> dict[str, Stamp | None]:
+        """Each match with its `stamp`, which is None for a broken link."""
         if not is_url(pattern):
-            return {path: self.info(path) for path in glob.iglob(pattern, recursive=True)}  # noqa: PTH207 (absolute)
+            return self.stamp_many(glob.glob(pattern, recursive=True))  # noqa: PTH207 (the pattern is absolute)
 
         def matches(system: Any, path: str) -> dict[str, dict[str, Any]]:
             if not (found := system.glob(path, detail=True)):  # which is also what a listing that failed gives
@@ -81,17 +98,44 @@ class Files:
                 found = system.glob(path, detail=True)
             return {pattern.removesuffix(path) + name: info for name, info in found.items()}
 
+        stamps = {url: remote_stamp(url, info) for url, info in self._servers.request(pattern, matches).items()}
         # A web server's listing gives no sizes.
-        found = self._request(pattern, matches)
-        unsized = [url for url, info in found.items() if info["size"] is None]
-        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
-            return {**found, **dict(zip(unsized, pool.map(self.info, unsized), strict=True))}
+        return stamps | self.stamp_many([url for url, stamp in stamps.items() if stamp.size == UNKNOWN_SIZE])
+
+    @contextmanager
+    def open(self, location: str, mode: str = "rb", **text_options: str) -> Iterator[IO[Any]]:
+        """Opens a file to read, unpacking it by its extension. Errors of unpacking and decoding name the file."""
+        with self.local_copy(location) as path:
+            try:
+                # Unlike fsspec.open, this takes brackets in a name literally.
+                opened = LocalFileSystem().open(str(path), mode, compression="infer", **text_options)
+            except zipfile.BadZipFile as error:
+                raise ValueError(_DAMAGED.format(location, error)) from error
+            with opened as file:
+                try:
+                    yield file
+                except UnicodeDecodeError as error:
+                    raise ValueError(
+                        f"{location} is not UTF-8 text ({error.reason}). Save it again as UTF-8."
+                    ) from error
+                except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError) as error:
+                    raise ValueError(_DAMAGED.format(location, error)) from error
+
+    def lines(self, location: str) -> Iterator[str]:
+        """Yields every line of a text file as it is, but for a byte-order mark and the kind of line ending."""
+        with self.open(location, "rt", encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise ValueError(
+                        f"{location}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
+                    )
+                yield line
 
     def read(self, location: str, offset: int, size: int) -> bytes:
         """One range. It is short where the file is."""
         if not is_url(location):
             return b"".join(_read_local([(location, offset, size)]))
-        data: bytes = self._request(
+        data: bytes = self._servers.request(
             location, lambda system, path: system.cat_file(path, start=offset, end=offset + size)
         )
         if len(data) > size:
@@ -103,13 +147,19 @@ class Files:
         return self._read_remote(ranges) if remote else _read_local(ranges)
 
     @contextmanager
-    def local_copy(self, location: str, size: int, scratch: Path | None = None) -> Iterator[Path]:
-        """The file itself if it is local, or else a temporary download under `scratch`."""
+    def local_copy(self, location: str, size: int | None = None, scratch: Path | None = None) -> Iterator[Path]:
+        """The file itself if it is local, or else a temporary download under `scratch`. A `size` saves a request."""
         if not is_url(location):
             yield Path(location)
             return
+        if size is None:
+            if (stamp := self.stamp(location)) is None:
+                raise FileNotFoundError(f"There is no file {location}.")
+            require_size(stamp)
+            size = stamp.size
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             path = Path(folder, posixpath.basename(location))
+            # Unlike fsspec's get_file, this repeats only the range that fails, and never writes more than `size`.
             with path.open("wb") as file:
                 for offset in range(0, size, _LARGEST_REQUEST_BYTES):
                     file.write(self.read(location, offset, min(_LARGEST_REQUEST_BYTES, size - offset)))
@@ -127,44 +177,13 @@ class Files:
             else:
                 requests.append((location, offset, size))
                 sizes.append([size])
+        # fsspec's cat_ranges is serial on a synchronous file system, and tries no failed range again.
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             for data, parts in zip(pool.map(lambda request: self.read(*request), requests), sizes, strict=True):
                 rest = memoryview(data)
                 for size in parts:
                     yield rest[:size]
                     rest = rest[size:]
-
-    def _request(self, url: str, action: Callable[[Any, str], _Result]) -> _Result:
-        system = self._file_system(url)
-        for _ in tries(_FIRST_WAIT_SECONDS):
-            try:
-                return action(system, system._strip_protocol(self.credentials.signed(url)))
-            except Exception as error:  # each file system has exceptions of its own
-                # fsspec reports any failure of HTTP as a missing file, with the true one as its cause.
-                failure = error.__cause__ if "http" in url.partition("://")[0] and error.__cause__ else error
-            # Raised out here, our errors have no cause that could quote a secret.
-            status, reason = getattr(failure, "status", None), redact(f"{type(failure).__name__}: {failure}")
-            if status in (401, 403):
-                raise PermissionError(
-                    f"Cannot read {url}: access is forbidden (HTTP {status}). {WAYS_TO_GIVE_CREDENTIALS}."
-                )
-            if isinstance(failure, PermissionError) or type(failure).__name__.endswith("CredentialsError"):
-                raise PermissionError(f"Cannot read {url}: {reason.rstrip('.')}. {WAYS_TO_GIVE_CREDENTIALS}.")
-            if status == 404 or isinstance(failure, FileNotFoundError):
-                raise FileNotFoundError(f"Cannot read {url}: {reason}")
-        raise OSError(f"Cannot read {url} after {MAX_TRIES} tries: {reason}. Check the connection and storage_options.")
-
-    def _file_system(self, url: str) -> Any:
-        key = (os.getpid(), *self.credentials.account(url))  # connections do not survive a fork
-        if key not in self._file_systems:
-            url, options = self.credentials.connection(url, {"use_listings_cache": False, **self.options})
-            if url.lower().startswith(("s3://", "s3a://")):
-                import_extra("s3fs", "s3")
-                # botocore's default of 10 connections would hold the requests back.
-                pool_size = {"max_pool_connections": 2 * REQUESTS_IN_FLIGHT}
-                options["config_kwargs"] = pool_size | options.get("config_kwargs", {})
-            self._file_systems.setdefault(key, fsspec.url_to_fs(url, **options)[0])
-        return self._file_systems[key]
 
 
 def _read_local(ranges: Iterable[Range]) -> Iterator[bytes]:

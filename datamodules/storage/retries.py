@@ -1,13 +1,23 @@
-"""Trying a remote request again."""
+"""The one policy for trying a remote request again."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 MAX_TRIES = 4
 
+_FIRST_WAIT_S = 0.5
 
-def tries(first_wait_s: float) -> Iterator[int]:
-    """Yields once for each try. The waits between them double."""
-    for number in range(MAX_TRIES):
-        time.sleep(first_wait_s * 2 ** (number - 1) if number else 0)
-        yield number
+_Result = TypeVar("_Result")
+
+
+def with_retries(action: Callable[[], _Result], is_transient: Callable[[Exception], bool]) -> _Result:
+    """Calls `action` again after each transient error, with waits that double. Raises the last error."""
+    policy = Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and is_transient(error)),
+        stop=stop_after_attempt(MAX_TRIES),
+        wait=wait_exponential(_FIRST_WAIT_S),
+        reraise=True,
+    )
+    return policy(action)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from batchwell.datamodules.options import Split
+from batchwell.datamodules.storage.files import locate
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
 from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RecordKind
-from batchwell.datamodules.youtube8m.shards import locate
 
 _ARCHIVE = "https://storage.googleapis.com/us_audioset/youtube_corpus/v1/features/features.tar.gz"
 _ARCHIVE_FOLDER = "audioset_v1_embeddings"
@@ -69,7 +69,7 @@ class AudioSetDataModule(YouTube8MDataModule):
 
     def _root(self) -> str:
         unpacked = locate(self.data_dir, _ARCHIVE_FOLDER)
-        return unpacked if self.storage.info(unpacked) else self.data_dir
+        return unpacked if self.storage.stamp(unpacked) else self.data_dir
 
     def _published_sizes(self, split: Split) -> Sequence[int]:
         return {"train": [_BALANCED, _UNBALANCED, _BALANCED + _UNBALANCED], "predict": []}.get(split, [_EVALUATION])

@@ -16,8 +16,9 @@ from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split
-from batchwell.datamodules.storage.files import Files, is_url
+from batchwell.datamodules.storage.files import Files, is_url, locate
 from batchwell.datamodules.storage.folders import data_folder
+from batchwell.datamodules.storage.shards import find_shards
 from batchwell.datamodules.youtube8m import faults
 from batchwell.datamodules.youtube8m.batching import VideoBatching, Window, balancing_weights, checked_weights
 from batchwell.datamodules.youtube8m.catalog import Catalog
@@ -26,7 +27,7 @@ from batchwell.datamodules.youtube8m.dataset import VideoDataset
 from batchwell.datamodules.youtube8m.options import FileEntries, Sampling, class_numbers, file_entries, wanted_features
 from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, RecordKind
-from batchwell.datamodules.youtube8m.shards import find_shards, locate
+from batchwell.datamodules.youtube8m.shards import VIDEO_FORMATS
 from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
 from batchwell.errors.arguments import one_of, whole_number
@@ -362,15 +363,15 @@ class YouTube8MDataModule(BaseDataModule):
     def _side_file(self, names: Sequence[str | Path]) -> Iterator[Path | None]:
         """The first of these files that lies in `data_dir`."""
         for location in (locate(self.data_dir, name) for name in names):
-            if info := self.storage.info(location):
-                with self.storage.local_copy(location, info["size"]) as path:
+            if self.storage.stamp(location):
+                with self.storage.local_copy(location) as path:
                     yield path
                 return
         yield None
 
     def _index(self, split: Split) -> SplitIndex:
         try:
-            shards = find_shards(self.storage, self._root(), self.files[split])
+            shards = find_shards(self.storage, self._root(), self.files[split], VIDEO_FORMATS)
         except FileNotFoundError as error:
             option = "train" if self.val_share and split in self._held_out else split
             other_way = ", or val_files to null" if option == "val" else f". {self.ways_to_get_shards}"

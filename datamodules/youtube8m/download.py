@@ -9,33 +9,33 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import requests
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, may_pass
-from batchwell.datamodules.storage.retries import tries
+from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, is_transient
+from batchwell.datamodules.storage.retries import with_retries
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.saving.redaction import redact
 
 log = logging.getLogger(__name__)
 
 _STORAGE = "https://storage.googleapis.com"
-_SPLITS = ("train", "validate", "test")
 _MIRRORS = ("us", "eu", "asia")
 _CODE_CHARACTERS = string.ascii_lowercase + string.ascii_uppercase + string.digits
 _MAX_SHARD_BYTES = 8 << 30  # a real one has at most about 0.5 GB
-_FIRST_WAIT_S = 1.0
-
-_Result = TypeVar("_Result")
 
 
 class _Shard(NamedTuple):
     url: str
     md5: str
     path: Path
+
+
+class _WrongDigestError(ValueError):
+    """What arrived is not the shard, which another transfer may cure."""
 
 
 def download_youtube8m(
@@ -63,18 +63,22 @@ def download_youtube8m(
         num_threads: How many shards to fetch at once.
     """
     version = {2017: 1, 2018: 2, 2019: 3}[one_of("release", release, (2017, 2018, 2019))]
-    levels: tuple[str, ...]
-    splits: tuple[str, ...]
-    levels, splits = (("frame",), ("validate", "test")) if release == 2019 else (("video", "frame"), _SPLITS)
-    level_name = one_of(f"level, in {release},", level or levels[0], levels) + "_level" * (release == 2017)
-    chosen = [split] if isinstance(split, str) else split or splits[:-1]
+    levels = ("frame",) if release == 2019 else ("video", "frame")
+    level_name: str = one_of(f"level, in {release},", level or levels[0], levels)
+    if release == 2017:
+        level_name += "_level"
+    splits = ("validate", "test") if release == 2019 else ("train", "validate", "test")
+    labelled = [name for name in splits if name != "test"]
+    chosen = [split] if isinstance(split, str) else split or labelled
     if not 0 < share <= 1:
         raise ValueError(f"share must be above 0 and at most 1, but got {share}.")
     if mirror not in _MIRRORS and not mirror.startswith(("http://", "https://")):
         raise ValueError(f"mirror must be {', '.join(_MIRRORS)} or a URL, but got {redact(mirror)!r}.")
     whole_number("num_threads", num_threads)
-    hosts = (f"{_STORAGE}/data.yt8m.org", f"{_STORAGE}/{mirror}.data.yt8m.org")
-    plan_host, shard_host = hosts if mirror in _MIRRORS else [mirror.rstrip("/")] * 2
+    if mirror in _MIRRORS:
+        plan_host, shard_host = f"{_STORAGE}/data.yt8m.org", f"{_STORAGE}/{mirror}.data.yt8m.org"
+    else:
+        plan_host = shard_host = mirror.rstrip("/")
 
     root, shards = Path(folder).expanduser(), []
     for name in dict.fromkeys(one_of(f"split, in {release},", each, splits) for each in chosen):
@@ -101,7 +105,7 @@ def _read_plan(url: str, split: str, release: int) -> dict[int, tuple[str, str]]
 
     shown, failure = redact(url), None
     try:
-        response = _with_retries(fetch)
+        response = with_retries(fetch, is_transient)
     except OSError as error:
         failure = failure_reason(error)
     if failure:  # raised out here, since the error of requests quotes the URL's password
@@ -110,7 +114,8 @@ def _read_plan(url: str, split: str, release: int) -> dict[int, tuple[str, str]]
         files = dict(response.json()["files"])
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{shown} is no download plan: expected JSON with the entry 'files'.") from error
-    characters, plan = _CODE_CHARACTERS + "-_" * (release == 2017), dict[int, tuple[str, str]]()
+    characters = f"{_CODE_CHARACTERS}-_" if release == 2017 else _CODE_CHARACTERS
+    plan: dict[int, tuple[str, str]] = {}
     pattern = re.compile(rf"{split}(?:([{re.escape(characters)}]{{2}})|([0-9]{{4}}))\.tfrecord")
     for name, md5 in files.items():
         if not (match := pattern.fullmatch(str(name))) or not re.fullmatch("[0-9a-fA-F]{32}", str(md5)):
@@ -175,27 +180,16 @@ def _fetch(shard: _Shard, advance: Callable[[int], object], stop: threading.Even
                             break
         if _md5(partial) != shard.md5:
             partial.unlink()
-            raise ValueError("wrong MD5")
+            raise _WrongDigestError
         partial.replace(shard.path)
 
     try:
         if not stop.is_set():
-            _with_retries(attempt)
+            with_retries(attempt, lambda error: isinstance(error, _WrongDigestError) or is_transient(error))
     except (OSError, ValueError) as error:
         stop.set()
         return f"{redact(shard.url)}: {failure_reason(error)}"
     return None
-
-
-def _with_retries(action: Callable[[], _Result]) -> _Result:
-    for _ in tries(_FIRST_WAIT_S):
-        try:
-            return action()
-        except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and not may_pass(error):
-                raise
-            failure = error
-    raise failure
 
 
 def _size(url: str) -> int:

@@ -13,10 +13,11 @@ from batchwell.datamodules.formats.text import open_file
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.files import Files, is_url
+from batchwell.datamodules.storage.shards import Shard
 from batchwell.datamodules.youtube8m.columns import BadRecord, Records
 from batchwell.datamodules.youtube8m.paddle_videos import read_paddle_videos
 from batchwell.datamodules.youtube8m.records import Layout, Wanted, examine_record, serialize_video
-from batchwell.datamodules.youtube8m.shards import Shard
+from batchwell.datamodules.youtube8m.shards import is_pickle
 from batchwell.datamodules.youtube8m.tfrecord import (
     HEADER_BYTES,
     MAX_PAYLOAD_BYTES,
@@ -48,7 +49,7 @@ class ShardIndex:
     def __init__(self, shard: Shard, storage: Files, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool) -> None:
         self.shard, self.storage, self.cache_dir = shard, storage, cache_dir
         self.wanted, self.skip_corrupt = wanted, skip_corrupt
-        self.converted = shard.is_pickle or shard.compressed
+        self.converted = is_pickle(shard) or shard.compressed
         self.is_cached = self.converted or is_url(shard.location) or shard.size >= _SMALL_SHARD_BYTES
 
     @cached_property
@@ -142,7 +143,7 @@ class ShardIndex:
     def _convert(self, target: Path, on_damage: Callable[[str], None]) -> None:
         with self.storage.local_copy(self.shard.location, self.shard.size, target.parent) as source:
             blocks = self._unpacked(source, on_damage)
-            if self.shard.is_pickle:
+            if is_pickle(self.shard):
                 data = b"".join(blocks) if self.shard.compressed else source.read_bytes()
                 blocks = (
                     frame_record(serialize_video(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio}))

@@ -18,12 +18,14 @@ from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.storage.arrays import MappedArray
 from batchwell.datamodules.storage.cache import CacheEntry
-from batchwell.datamodules.storage.files import REQUESTS_IN_FLIGHT, Files, is_url
+from batchwell.datamodules.storage.files import Files, is_url
+from batchwell.datamodules.storage.open_shards import OpenFiles, ShardWindow
+from batchwell.datamodules.storage.servers import REQUESTS_IN_FLIGHT
+from batchwell.datamodules.storage.shards import Shard
 from batchwell.datamodules.youtube8m.columns import BadRecord, Feature, Records
-from batchwell.datamodules.youtube8m.open_shards import OpenFiles, ShardWindow
 from batchwell.datamodules.youtube8m.records import Layout, RecordKind, Wanted
 from batchwell.datamodules.youtube8m.shard_index import INDEX_VERSION, ShardIndex
-from batchwell.datamodules.youtube8m.shards import Shard, lost_files_to_case
+from batchwell.datamodules.youtube8m.shards import lost_files_to_case
 from batchwell.datamodules.youtube8m.tfrecord import MAX_PAYLOAD_BYTES
 
 log = logging.getLogger(__name__)

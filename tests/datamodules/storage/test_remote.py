@@ -11,7 +11,6 @@ import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from batchwell.datamodules.storage import files as ranges
 from tests.support.helpers import assert_same_batches
 from tests.support.shards import contents, expected_contents, made_up_videos, opened, paddle_entry, write_shard
 
@@ -88,9 +87,8 @@ def bucket(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def calm_server_and_short_waits(bucket, monkeypatch):
+def calm_server_and_no_waits(bucket, waits):
     bucket.reset()
-    monkeypatch.setattr(ranges, "_FIRST_WAIT_SECONDS", 0.001)
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")  # the server's threads live in this process

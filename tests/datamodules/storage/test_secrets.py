@@ -4,7 +4,6 @@ import logging
 import pickle
 import traceback
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import YouTube8MDataModule
-from batchwell.datamodules.storage import retries
 from batchwell.datamodules.storage.credentials import Credentials
 from batchwell.datamodules.storage.download import Mirror, download
 from batchwell.datamodules.youtube8m.download import download_youtube8m
@@ -26,10 +24,9 @@ PASSWORD = "hunter2"
 
 
 @pytest.fixture
-def web(tmp_path, monkeypatch):
+def web(tmp_path, monkeypatch, waits):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=lambda seconds: None))
     write_shard(tmp_path / "site/train0.tfrecord", made_up_videos(6, level="video"))
     with serve(tmp_path / "site") as server:
         server.secret = f"amy:{PASSWORD}"

@@ -3,12 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from batchwell.cli import main
-from batchwell.datamodules.storage import retries
 from batchwell.datamodules.youtube8m.download import download_youtube8m
 from tests.support.helpers import assert_same_batches
 from tests.support.shards import made_up_videos, opened, write_shard
@@ -20,9 +18,8 @@ NUMBERS = {"aa": 0, "ab": 1, "bA": 88, "99": 3843}
 
 
 @pytest.fixture
-def web(tmp_path, monkeypatch):
+def web(tmp_path, monkeypatch, waits):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=lambda seconds: None))
     root, files = tmp_path / "site", {}
     for code in NUMBERS:
         write_shard(
