@@ -7,12 +7,12 @@ from batchwell.datamodules.loading.fields import describe_fields
 from batchwell.datamodules.options import TRANSFORM_OPTIONS
 from batchwell.datamodules.statistics import Resolved
 from batchwell.errors.hooks import hook_result
+from batchwell.errors.overrides import overridden_members
 from batchwell.saving.plain import to_plain
-from batchwell.scores.published import overridden_members
+from batchwell.scores.departures import datamodule_departures
+from batchwell.scores.facts.run import DataModuleFacts
 from batchwell.transforms.compose import step_name
-from batchwell.transforms.effects import step_departures
-
-_HARMLESS_OVERRIDES = {"draw", "plot", "prepare_split", "resume_settings", "teardown"}
+from batchwell.transforms.effects import transform_facts
 
 
 def make_spec(datamodule: Any, statistics: Resolved) -> dict[str, Any]:
@@ -31,24 +31,22 @@ def make_spec(datamodule: Any, statistics: Resolved) -> dict[str, Any]:
 
 def _complete_protocol(datamodule: Any, described: dict[str, Any]) -> dict[str, Any]:
     """The entries `protocol` and `split_departures` of a `spec`. The first lists the departures of all open splits."""
-    name, protocol = type(datamodule).__name__, described.get("protocol", {"dataset": type(datamodule).__name__})
+    name = type(datamodule).__name__
+    protocol = described.get("protocol", {"dataset": name})
     if not isinstance(protocol, dict):
         raise TypeError(f"The protocol in describe() must be a dict, not {protocol!r}.")
-    if not isinstance(common := protocol.get("departures", []), list | tuple):
-        raise TypeError(f"The departures in describe() must be a list of sentences, not {common!r}.")
-    if not common and (overrides := sorted({*overridden_members(datamodule)} - _HARMLESS_OVERRIDES)):
-        common = [f"batchwell cannot vouch for the data of {name}, which has its own {', '.join(overrides)}."]
-
-    of_steps = step_departures([*datamodule.transforms, *datamodule.device_transforms], datamodule.scored_fields)
-    by_split = {}
-    for split in datamodule.datasets:
-        by_split[split] = [*common, *described.get("split_departures", {}).get(split, ())]
-        if datamodule.is_altered(split):
-            by_split[split].append(f"The {split} dataset was changed after setup.")
-        if split != "train":
-            by_split[split] += of_steps
-    departures = list(dict.fromkeys([*(each for sentences in by_split.values() for each in sentences), *of_steps]))
-
+    if not isinstance(stated := protocol.get("departures", []), list | tuple):
+        raise TypeError(f"The departures in describe() must be a list of sentences, not {stated!r}.")
+    facts = DataModuleFacts(
+        name,
+        splits={split: described.get("split_departures", {}).get(split, ()) for split in datamodule.datasets},
+        stated=stated,
+        overrides=overridden_members(datamodule),
+        altered_splits=[split for split in datamodule.datasets if datamodule.is_altered(split)],
+        transforms=transform_facts([*datamodule.transforms, *datamodule.device_transforms]),
+        scored_fields=datamodule.scored_fields,
+    )
+    departures, by_split = datamodule_departures(facts)
     protocol = {**protocol, "departures": departures, "benchmark": not departures}
     if datamodule.train_subset is not None:
         protocol["train_subset"] = datamodule.train_subset

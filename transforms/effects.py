@@ -1,7 +1,9 @@
 """Which fields a transform may change, as far as batchwell knows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from batchwell.errors.overrides import is_batchwells
+from batchwell.scores.facts.run import TransformFacts
 from batchwell.transforms.alignment import FrameLabels, UniformAlignment
 from batchwell.transforms.boundaries import AddBoundaries, StripBoundaries
 from batchwell.transforms.compose import Compose, Transform, describe_step
@@ -10,22 +12,20 @@ from batchwell.transforms.multi_hot import MultiHot
 from batchwell.transforms.pad import Pad
 
 
-def step_departures(steps: Sequence[Transform], scored_fields: Collection[str]) -> list[str]:
-    """One sentence for each step that may change one of the fields that are scored."""
-    departures = []
+def transform_facts(steps: Sequence[Transform]) -> list[TransformFacts]:
+    """What is known of each step, with the steps of a `Compose` in its place."""
+    facts = []
     for step in steps:
         if type(step) is Compose:
-            departures += step_departures(step.transforms, scored_fields)
-        elif not type(step).__module__.startswith("batchwell."):
-            departures.append(
-                f"batchwell cannot tell whether the transform {describe_step(step)} alters what is scored."
-            )
-        elif not _changed_fields(step).isdisjoint(scored_fields):
-            departures.append(f"The transform {describe_step(step)} may alter what is scored.")
-    return departures if scored_fields else []
+            facts += transform_facts(step.transforms)
+        else:
+            facts.append(TransformFacts(describe_step(step), _changed_fields(step)))
+    return facts
 
 
-def _changed_fields(step: Transform) -> set[str]:
+def _changed_fields(step: Transform) -> set[str] | None:
+    if not is_batchwells(type(step)):
+        return None
     if isinstance(step, MultiHot | Pad | SortByLength):  # another layout of the same values
         return set()
     if isinstance(step, AddBoundaries | StripBoundaries):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.callbacks.protocol import is_cut_short
 from batchwell.runs.outputs import optional_output, write_output
+from batchwell.runs.protocol import is_cut_short
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.callbacks.protocol import is_cut_short
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.runs.outputs import optional_output, write_output
+from batchwell.runs.protocol import is_cut_short
 from batchwell.scores.error_report import Comparison, error_report
 from batchwell.training.record import steps_of
 

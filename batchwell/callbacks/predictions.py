@@ -14,8 +14,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.batch.containers import Ragged, Sparse
-from batchwell.callbacks.protocol import is_cut_short
 from batchwell.runs.outputs import write_output
+from batchwell.runs.protocol import is_cut_short
 
 log = logging.getLogger(__name__)
 

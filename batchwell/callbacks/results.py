@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.callbacks.logs import log_text
-from batchwell.callbacks.protocol import score_protocol
 from batchwell.datamodules.options import Split
 from batchwell.runs.outputs import optional_output
+from batchwell.runs.protocol import score_protocol
 from batchwell.scores.results import Results
 from batchwell.training.install import track_training
 from batchwell.training.record import steps_of

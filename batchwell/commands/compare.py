@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from tabulate import tabulate
 
 from batchwell.cli import COMMANDS
 from batchwell.runs.saved_config import is_saved_config, read_config
@@ -32,9 +34,10 @@ def main(command: str, args: Sequence[str]) -> None:
     if not runs:
         raise ValueError("None of these runs has a score. batchwell test takes them.")
     tables = compare(runs)
-    print(
-        json.dumps({"tables": tables}, indent=2, default=str) if options.json else "\n\n".join(map(_markdown, tables))
-    )
+    if options.json:
+        print(json.dumps({"tables": tables}, indent=2, default=str))
+    else:
+        print("\n\n".join(map(_markdown, tables)))
 
 
 def _run_folders(path: Path) -> list[Path]:
@@ -67,44 +70,39 @@ def _read_run(folder: Path, split: str | None) -> Run | None:
 
 
 def _markdown(table: dict[str, Any]) -> str:
+    title = _text(f"{table['dataset'] or 'Other data'}, {table['split']} split")
+    parts = [f"## {title}" if table["benchmark"] else f"## {title} (not the benchmark)"]
+    if notes := [*table["set_apart_because"], *table["departures"]]:
+        parts.append("\n".join(f"- {_text(note)}" for note in notes))
     rows = table["rows"]
-    title = f"{table['dataset'] or 'Other data'}, {table['split']} split"
-    parts = [f"## {_text(title)}" + ("" if table["benchmark"] else " (not the benchmark)")]
-    notes = [*table["set_apart_because"], *table["departures"]]
-    parts += ["\n".join(f"- {_text(note)}" for note in notes)] if notes else []
-    metrics = sorted(
-        {name for row in rows for name in row["metrics"] if not name.endswith(UNCERTAINTIES)},
-        key=lambda name: (name != table["metric"], name),
-    )
-    header = [*map(_text, [*rows[0]["settings"], *metrics]), "runs", "folder"]
-    cells = [
-        [
-            *(_text(value) for value in row["settings"].values()),
-            *(_score(row["metrics"].get(name), row["count"]) for name in metrics),
-            str(row["count"]),
-            _text(row["runs"][0] + ", ..." * (len(row["runs"]) > 1)),
-        ]
-        for row in rows
-    ]
-    parts.append("\n".join(_lines(header, cells)))
+    names = {name for row in rows for name in row["metrics"] if not name.endswith(UNCERTAINTIES)}
+    metrics = sorted(names, key=lambda name: (name != table["metric"], name))
+    parts.append(_grid([*rows[0]["settings"], *metrics, "runs", "folder"], [_cells(row, metrics) for row in rows]))
     if figures := table["published"]:
-        cells = [
-            [_text(each["system"]), _number(each["score"], each["score"]), _text(each["source"])] for each in figures
-        ]
-        parts.append("\n".join(_lines(["Published", _text(table["metric"]), "Source"], cells)))
+        cells = [[each["system"], _number(each["score"], each["score"]), each["source"]] for each in figures]
+        parts.append(_grid(["Published", table["metric"], "Source"], cells))
     return "\n\n".join(parts)
 
 
-def _lines(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    for cells in (header, ["---"] * len(header), *rows):
-        yield f"| {' | '.join(cells)} |"
+def _grid(header: list[str], rows: list[list[Any]]) -> str:
+    cells = [[_text(value) for value in row] for row in rows]
+    return tabulate(cells, [_text(name) for name in header], tablefmt="github", disable_numparse=True)
+
+
+def _cells(row: dict[str, Any], metrics: list[str]) -> list[Any]:
+    scores = [_score(row["metrics"].get(name), row["count"]) for name in metrics]
+    folder, *others = row["runs"]
+    return [*row["settings"].values(), *scores, row["count"], f"{folder}, ..." if others else folder]
 
 
 def _score(score: dict[str, Any] | None, num_runs: int) -> str:
-    if score is None or score["mean"] is None:
-        return "" if score is None else "not finite"
+    if score is None:
+        return ""
+    if score["mean"] is None:
+        return "not finite"
     text = _number(score["mean"], score["mean"])
-    text += "" if score["std"] is None else f" ± {_number(score['std'], score['mean'])}"
+    if score["std"] is not None:
+        text += f" ± {_number(score['std'], score['mean'])}"
     return text if score["count"] == num_runs else f"{text} ({score['count']} of them)"
 
 

@@ -10,13 +10,13 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from tqdm.auto import tqdm
 
-from batchwell.callbacks.protocol import model_protocol
 from batchwell.cli import COMMANDS
 from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
 from batchwell.models.video.classifier import VideoClassifier
 from batchwell.models.video.weights import class_ids
+from batchwell.runs.protocol import model_protocol
 from batchwell.runs.run import RunFolder
 from batchwell.runs.settings import evaluation_configs
 from batchwell.saving.whole_files import write_whole

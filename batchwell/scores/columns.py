@@ -5,20 +5,11 @@ from typing import Any
 
 # Options that change no score, or whose effect the protocol or the record of training holds.
 _INCIDENTAL = {
-    *(
-        "seed",
-        "seed_everything",
-        "data_dir",
-        "audio_dir",
-        "cache_dir",
-        "default_root_dir",
-        "download",
-        "mirrors",
-        "storage_options",
-    ),
+    *("seed", "seed_everything"),
+    *("data_dir", "audio_dir", "cache_dir", "default_root_dir", "download", "mirrors", "storage_options"),
     *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
-    *("eval_batch_size", "eval_seed", "val_samples", "test_samples", "scoring", "top_k", "predict", "predict_files"),
-    "decoder",
+    *("eval_batch_size", "eval_seed", "val_samples", "test_samples", "scoring", "top_k", "decoder"),
+    *("predict", "predict_files"),
     *("accelerator", "devices", "num_nodes", "strategy", "deterministic", "benchmark", "num_sanity_val_steps"),
     *("logger", "log_every_n_steps", "profiler", "callbacks"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing"),
@@ -31,16 +22,12 @@ def run_settings(protocol: Mapping[str, Any], config: Mapping[str, Any]) -> dict
     settings = {"model": protocol.get("model") or _class_name(config.get("model"))}
     for part in ("model", "data", "trainer"):
         settings |= _prefixed(part, _options(config.get(part)))
-    latest = _stage_settings(stage)
-    settings |= latest
+    settings |= _stage_settings(stage)
     if config:
         settings.pop("transforms", None)  # the config has them, with all their options
     callbacks = settings["callbacks"] = _callbacks(stage, config)
 
-    changes = [
-        {name: value for name, value in _stage_settings(each).items() if value != latest.get(name)}
-        for each in ({**each, **{name: stage.get(name) for name in ("max_epochs", "max_steps")}} for each in earlier)
-    ]
+    changes = [_changed_settings(each, stage) for each in earlier]
     if any(changes):
         stretches = zip(earlier, changes, strict=True)
         settings["earlier training"] = [{"steps": each.get("steps"), **changed} for each, changed in stretches]
@@ -70,6 +57,12 @@ def _stage_settings(stage: Mapping[str, Any]) -> dict[str, Any]:
         **_prefixed("trainer", of_trainer),
         **{name: value for name, value in own.items() if value},
     }
+
+
+def _changed_settings(earlier: Mapping[str, Any], last: Mapping[str, Any]) -> dict[str, Any]:
+    """Where an earlier stage differs from the last, other than in the planned length of the run."""
+    length, latest = {name: last.get(name) for name in ("max_epochs", "max_steps")}, _stage_settings(last)
+    return {name: value for name, value in _stage_settings({**earlier, **length}).items() if value != latest.get(name)}
 
 
 def _callbacks(stage: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from batchwell.scores.columns import run_settings
-from batchwell.scores.published import BENCHMARKS, IN_TRAINING, setting_departures
+from batchwell.scores.departures import IN_TRAINING, stored_departures
+from batchwell.scores.published import BENCHMARKS, Figure
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,6 @@ _SCORING_RULES = (
     "top_k",
     "split_size",
 )
-_UNCHECKED = "Version 0.1.0 wrote these scores, and did not check every condition of the benchmark."
 
 
 class Run(NamedTuple):
@@ -37,10 +37,14 @@ class Run(NamedTuple):
     protocol: Mapping[str, Any]
     config: Mapping[str, Any]
 
+    @property
+    def departures(self) -> list[str]:
+        return stored_departures(self.protocol, self.split)
+
 
 def compare(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """The tables, as plain values. Those of benchmarks come first, then the larger ones."""
-    groups = sorted(_group(runs, _meaning), key=lambda group: (bool(_departures(group[0])), -len(group)))
+    groups = sorted(_group(runs, _meaning), key=lambda group: (bool(group[0].departures), -len(group)))
     return [_table(group, _meaning(groups[0][0])) for group in groups]
 
 
@@ -51,15 +55,16 @@ def _table(runs: list[Run], first: dict[str, Any]) -> dict[str, Any]:
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [name for name in names if any(each.get(name) != settings[0].get(name) for each in settings)]
     benchmark = BENCHMARKS.get(str(protocol.get("dataset"))) if meaning["benchmark"] else None
+    figures: Sequence[Figure] = ()
     # YouTube-8M is published on its validation shards, which are its test split too.
-    applies = benchmark and split == "test" and benchmark.figures_need.items() <= protocol.items()
-    figures = benchmark.figures if benchmark and applies else ()
+    if benchmark and split == "test" and benchmark.figures_need.items() <= protocol.items():
+        figures = benchmark.figures
     return {
         "dataset": protocol.get("dataset"),
         "split": split,
         "metric": f"{split}/{benchmark.metric}" if benchmark else meaning["metrics"][0],
         "benchmark": meaning["benchmark"],
-        "departures": list(dict.fromkeys(departure for run in runs for departure in _departures(run))),
+        "departures": list(dict.fromkeys(departure for run in runs for departure in run.departures)),
         "set_apart_because": _differences(meaning, first),
         "rows": [
             _row(group, {name: each.get(name) for name in differing})
@@ -95,18 +100,9 @@ def _row(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _departures(run: Run) -> list[str]:
-    departures = [str(departure) for departure in run.protocol.get("departures", ())]
-    if not departures and run.protocol.get("benchmark") is not True:
-        departures.append("Its protocol does not say that it is the benchmark's.")
-    if "versions" in run.protocol:
-        return departures
-    return [*departures, *setting_departures(run.protocol, run.split), _UNCHECKED]
-
-
 def _meaning(run: Run) -> dict[str, Any]:
     """All that two runs must share for their scores to be comparable."""
-    protocol, departures = run.protocol, _departures(run)
+    protocol, departures = run.protocol, run.departures
     headlines = [name for name in (f"{run.split}/{metric}" for metric in _HEADLINES) if name in run.scores]
     meaning = {
         "split": run.split,

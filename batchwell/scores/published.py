@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-IN_TRAINING = "In training: "  # how a departure starts that concerns the training, and not what was scored
-
 
 class Figure(NamedTuple):
     """A published score, in the unit of the benchmark's metric."""
@@ -92,34 +90,3 @@ BENCHMARKS = {
         ],
     ),
 }
-
-
-def setting_departures(protocol: Mapping[str, Any], split: str) -> list[str]:
-    """One sentence for each setting of a protocol that is not its benchmark's."""
-    benchmark = BENCHMARKS.get(str(protocol.get("dataset")))
-    return [
-        f"{name} is {protocol.get(name, 'unknown')}, and the benchmark's is {value}."
-        for name, value in (benchmark.settings[split] if benchmark else {}).items()
-        if protocol.get(name) != value
-    ]
-
-
-def overridden_members(instance: object) -> list[str]:
-    """The inherited methods and properties that code from outside batchwell has replaced, in a class or the object."""
-    classes = type(instance).__mro__
-    own = [each for each in classes if _is_batchwells(each)]
-    foreign = [each for each in classes[: classes.index(own[-1])] if each not in own]
-    inherited = {name for each in own for name in dir(each) if _is_code(getattr(each, name, None))}
-    names = {name for each in foreign for name in vars(each)}
-    # LightningCLI's --optimizer, for one, sets a method on the object.
-    patches = {name: member for name, member in vars(instance).items() if name in inherited and callable(member)}
-    names |= {name for name, member in patches.items() if not _is_batchwells(member)}
-    return sorted(name for name in names & inherited if not name.startswith("__"))
-
-
-def _is_batchwells(code: object) -> bool:
-    return str(getattr(code, "__module__", "")).startswith("batchwell.")
-
-
-def _is_code(member: object) -> bool:
-    return callable(member) or isinstance(member, property)

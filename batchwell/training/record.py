@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
+from batchwell.errors.overrides import is_batchwells, overridden_members
 from batchwell.saving.plain import to_plain
 from batchwell.saving.redaction import redact
-from batchwell.scores.published import overridden_members
+from batchwell.scores.departures import stage_departures
+from batchwell.scores.facts.run import StageFacts
 
 Record = dict[str, Any]
 
@@ -25,14 +27,19 @@ CHECKPOINT_KEY = "batchwell_training"
 
 _MAX_KEYS = 100_000  # of a larger training set, the smallest keys stand in as a sample
 _OBSERVERS = (
-    *(callbacks.Checkpoint, callbacks.ModelSummary, callbacks.ProgressBar, callbacks.Timer),
-    *(callbacks.DeviceStatsMonitor, callbacks.LearningRateMonitor, callbacks.ThroughputMonitor),
+    callbacks.Checkpoint,
+    callbacks.DeviceStatsMonitor,
+    callbacks.LearningRateMonitor,
+    callbacks.ModelSummary,
+    callbacks.ProgressBar,
+    callbacks.ThroughputMonitor,
+    callbacks.Timer,
 )
 
 
 def record_of(model: LightningModule) -> Record:
     """The model's record, which is empty until it trains or loads a checkpoint."""
-    record: Record = vars(model).setdefault("_training_record", {"stages": [], "example_keys": None, "optimizer": None})
+    record: Record = vars(model).setdefault("_training_record", _new_record())
     return record
 
 
@@ -61,15 +68,19 @@ def _record_from_settings(checkpoint: dict[str, Any]) -> Record:
         "steps": checkpoint.get("global_step", 0),
         "model_options": _plain_options(checkpoint.get("hyper_parameters", {})),
         **_data_facts(protocol, loader),
-        "departures": [*protocol.get("departures", ()), "The checkpoint does not record all that it was trained on."],
+        "departures": stage_departures(StageFacts("old checkpoint", protocol.get("departures", ()))),
     }
-    return {"stages": [stage], "example_keys": None, "optimizer": None}
+    return _new_record(stage)
+
+
+def _new_record(*stages: dict[str, Any]) -> Record:
+    return {"stages": list(stages), "example_keys": None, "optimizer": None}
 
 
 def forget_record(model: LightningModule) -> None:
     """Notes that the weights have come from elsewhere."""
-    stage = {"steps": 0, "departures": ["The weights were loaded without a record of their training."]}
-    vars(model)["_training_record"] = {"stages": [stage], "example_keys": None, "optimizer": None}
+    stage = {"steps": 0, "departures": stage_departures(StageFacts("bare weights"))}
+    vars(model)["_training_record"] = _new_record(stage)
 
 
 def steps_of(model: LightningModule) -> int:
@@ -86,7 +97,7 @@ def trained_keys(model: LightningModule) -> np.ndarray | None:
 def unknown_options(model: LightningModule) -> set[str]:
     """The options that may have no effect, or another, since a method that carries them out has been replaced."""
     readers = getattr(model, "option_readers", ())
-    replaced = {*overridden_members(model)} if readers else set()
+    replaced = overridden_members(model) if readers else set()
     return {name for methods, names in readers if replaced.intersection(methods) for name in names}
 
 
@@ -104,10 +115,12 @@ class TrainingRecorder(Callback):
         record = record_of(pl_module)
         if self._steps_before is None:  # only now, since a resume may have no batch left to take
             stage, stages = _describe_stage(trainer, pl_module), record["stages"]
-            self._steps_before = stages.pop()["steps"] if stages and _continues(stages[-1], stage) else 0
+            self._steps_before = 0
+            if stages and _continues(stages[-1], stage):
+                self._steps_before = stages.pop()["steps"]
             stages.append(stage)
             if "data" in stage:
-                _add_keys(record, trainer.datamodule.example_keys("train"))  # type: ignore[attr-defined]
+                _add_keys(pl_module, trainer.datamodule.example_keys("train"))  # type: ignore[attr-defined]
         record["stages"][-1]["steps"] = self._steps_before + trainer.global_step - self._first_step
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -127,15 +140,17 @@ def _continues(earlier: dict[str, Any], stage: dict[str, Any]) -> bool:
 
 def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
     datamodule, loader = trainer.datamodule, trainer.train_dataloader
-    data, departures = {}, ["The data is not known."]
+    data, facts = {}, StageFacts("other loader")
     if hasattr(datamodule, "is_loader_of") and datamodule.is_loader_of("train", loader):
         data = _data_facts(datamodule.spec["protocol"], loader.state_dict())
         data["data_digest"] = datamodule.split_digest("train")
-        departures = list(datamodule.spec["split_departures"]["train"])
-        if data["examples"] < len(loader.dataset):
-            departures.append(f"train_subset keeps {data['examples']:,} of the {len(loader.dataset):,} examples.")
-        if (taken := trainer.num_training_batches) < len(loader):
-            departures.append(f"limit_train_batches keeps {taken:,} of an epoch's {len(loader):,} batches.")
+        facts = StageFacts(
+            stated=datamodule.spec["split_departures"]["train"],
+            split_size=len(loader.dataset),
+            num_examples=data["examples"],
+            epoch_size=len(loader),
+            num_batches=trainer.num_training_batches,
+        )
     stage = {
         "steps": 0,
         "seed": int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED")) else None,
@@ -147,7 +162,7 @@ def _describe_stage(trainer: Any, model: LightningModule) -> dict[str, Any]:
         "gradient_clip_val": trainer.gradient_clip_val,
         "callbacks": sorted(type(each).__name__ for each in trainer.callbacks if _affects_training(each)),
         "model_options": _known_options(model, _plain_options(getattr(model, "options_in_effect", model.hparams))),
-        "departures": departures,
+        "departures": stage_departures(facts),
     }
     return dict(to_plain(stage, "The training record"))
 
@@ -170,7 +185,7 @@ def _data_facts(protocol: dict[str, Any], loader: dict[str, Any]) -> dict[str, A
 
 
 def _affects_training(callback: Callback) -> bool:
-    return not (type(callback).__module__.startswith("batchwell.") or isinstance(callback, _OBSERVERS))
+    return not (is_batchwells(type(callback)) or isinstance(callback, _OBSERVERS))
 
 
 def _plain_options(options: Any) -> dict[str, Any]:
@@ -190,9 +205,11 @@ def _known_options(model: LightningModule, options: dict[str, Any]) -> dict[str,
     return known | ({"other_options": digest} if unknown else {})
 
 
-def _add_keys(record: Record, keys: np.ndarray | None) -> None:
-    if keys is not None:
-        earlier = [] if record["example_keys"] is None else [record["example_keys"].numpy(force=True).view(np.uint64)]
-        joined = np.sort(np.concatenate([keys, *earlier]))
-        distinct = joined[np.append(True, joined[1:] != joined[:-1])]
-        record["example_keys"] = torch.from_numpy(distinct[:_MAX_KEYS].view(np.int64).copy())
+def _add_keys(model: LightningModule, keys: np.ndarray | None) -> None:
+    if keys is None:
+        return
+    if (earlier := trained_keys(model)) is not None:
+        keys = np.concatenate([keys, earlier])
+    keys = np.sort(keys)
+    distinct = keys[np.append(True, keys[1:] != keys[:-1])]
+    record_of(model)["example_keys"] = torch.from_numpy(distinct[:_MAX_KEYS].view(np.int64).copy())

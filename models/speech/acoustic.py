@@ -21,8 +21,7 @@ from batchwell.models.metrics.recognition import RecognitionRates
 from batchwell.models.optimizers import epochs_to_zero
 from batchwell.models.speech.decoder import Alphabet, Decoder
 from batchwell.models.speech.encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
-from batchwell.models.speech.pretrained import PretrainedEncoder
-from batchwell.scores.published import IN_TRAINING
+from batchwell.models.speech.pretrained import pretrained_encoders
 from batchwell.spelling import split_symbols
 
 # The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
@@ -122,7 +121,7 @@ class AcousticModel(ReferenceModel):
             raise ValueError(f"{type(self).__name__} needs features [B, T, ...], batch first. Remove any Transpose.")
         if options["scoring"] == "qcnn" and spec.get("phone_set") in (48, 39):
             raise ValueError("scoring='qcnn' counts q, which folding drops. Train on data with phone_set=61.")
-        for each in self._pretrained():
+        for each in pretrained_encoders(self):
             if (rate := spec.get("feature_options", {}).get("sample_rate")) not in (None, each.sample_rate):
                 raise ValueError(f"{each.name} takes {each.sample_rate} Hz, but the data has sample_rate={rate}.")
         if self._has_own_encoder:
@@ -144,7 +143,7 @@ class AcousticModel(ReferenceModel):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         data, cache_dir = getattr(self._datamodule(), "spec", {}), getattr(self._datamodule(), "cache_dir", None)
-        for each in self._pretrained():
+        for each in pretrained_encoders(self):
             each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
             each.inputs_vary = getattr(self._datamodule(), "varies_by_epoch", False)
         for split in _SPLITS_OF_STAGE.get(stage, ()):
@@ -157,7 +156,7 @@ class AcousticModel(ReferenceModel):
                 )
 
     def teardown(self, stage: str) -> None:
-        for each in self._pretrained():
+        for each in pretrained_encoders(self):
             each.cache_dir = None
 
     @property
@@ -180,12 +179,8 @@ class AcousticModel(ReferenceModel):
             protocol = {"scoring": self.hparams["scoring"], "scored_phones": len(scored), **protocol}
         if decoder := self.active_decoder:
             protocol |= {"decoding": type(decoder).__name__, "decoder": decoder.protocol}
-        if pretrained := self._pretrained():
+        if pretrained := pretrained_encoders(self):
             protocol["pretrained"] = [each.protocol for each in pretrained]
-            protocol["departures"] = [
-                f"{IN_TRAINING}{each.name} was pretrained on outside data ({each.trained_on or 'not stated'})."
-                for each in pretrained
-            ]
         return protocol
 
     def forward(self, batch: Batch) -> Ragged:
@@ -282,9 +277,6 @@ class AcousticModel(ReferenceModel):
             optimizer, lambda epoch: (1 + math.cos(math.pi * min(epoch, epochs) / epochs)) / 2
         )
         return [optimizer], [cosine]
-
-    def _pretrained(self) -> list[PretrainedEncoder]:
-        return [module for module in self.modules() if isinstance(module, PretrainedEncoder)]
 
     def _rates(self, stage: str) -> dict[str, ErrorRate]:
         kinds = {"": self.scores, **({"greedy_": self.greedy_scores} if self.active_decoder else {})}

@@ -133,6 +133,11 @@ class PretrainedEncoder(nn.Module):
         return Path(kind, key[:2], f"{key[2:32]}.npy")
 
 
+def pretrained_encoders(model: nn.Module) -> list[PretrainedEncoder]:
+    """Those among a model's layers."""
+    return [module for module in model.modules() if isinstance(module, PretrainedEncoder)]
+
+
 def _load(name: str, layer: int | None) -> tuple[Any, Any]:
     transformers = import_extra("transformers", "pretrained")
     source = str(folder) if (folder := Path(name).expanduser()).is_dir() else name

@@ -1,4 +1,4 @@
-"""`benchmark: true` holds when every condition does, and any one that fails is named."""
+"""The facts of real runs reach the rules, whose own cases are in test_departures.py."""
 
 import shutil
 from pathlib import Path
@@ -23,7 +23,6 @@ from batchwell.datamodules import (
 from batchwell.datamodules.timit.splits import TimitSplits
 from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
 from batchwell.training import record
-from batchwell.transforms.effects import step_departures
 from tests.release import cases
 from tests.support.commands import FIT, RUN, checkpoint, results
 from tests.support.helpers import QUIET, quiet_trainer, ready, write_json_lines
@@ -66,11 +65,8 @@ def blank(batch):
 @pytest.mark.parametrize(
     ("model", "data", "options"),
     [
-        ({}, {}, {}),
-        ({"objective": "elbo", "k": 1}, {"val_size": 0}, {}),
-        ({}, {"train_transforms": [blank]}, {}),
-        ({}, {}, {"max_steps": 1}),
         ({}, {}, {"limit_test_batches": 9, "limit_train_batches": 9, "limit_val_batches": 0}),
+        ({"objective": "elbo", "k": 1}, {"val_size": 0, "train_transforms": [blank]}, {"max_steps": 1}),
     ],
 )
 def test_the_published_protocol_is_the_benchmark(model, data, options):
@@ -81,22 +77,40 @@ def test_the_published_protocol_is_the_benchmark(model, data, options):
 
 
 @pytest.mark.parametrize(
-    ("model", "data", "options", "reason"),
+    ("model", "data", "options", "reasons"),
     [
-        ({"test_samples": 1}, {}, {}, "test_importance_samples is 1, and the benchmark's is 5000"),
-        ({}, {"transforms": [blank]}, {}, "cannot tell whether the transform blank"),
-        ({}, {"device_transforms": [T.Compose([blank])]}, {}, "cannot tell whether the transform blank"),
-        ({}, {"transforms": [T.PerExample(torch.zeros_like)]}, {}, "may alter what is scored"),
-        ({}, {"binarization": "threshold"}, {}, "The binarization is 'threshold'"),
-        ({}, {"train_subset": 10}, {}, "In training: train_subset keeps 10 of the 26 examples"),
-        ({}, {"val_size": 20}, {}, "In training: val_size=20 holds out"),
-        ({}, {}, {"limit_train_batches": 2}, "In training: limit_train_batches keeps 2 of an epoch's 6"),
-        ({}, {"eval_batch_size": 5}, {"limit_test_batches": 1}, "limit_test_batches=1 leaves examples out"),
-        ({}, {"eval_batch_size": 5}, {"limit_test_batches": 0.5}, "limit_test_batches=0.5 leaves examples out"),
+        (
+            {"test_samples": 1},
+            {"transforms": [blank], "train_subset": 10, "eval_batch_size": 5},
+            {"limit_test_batches": 1},
+            [
+                "cannot tell whether the transform blank",
+                "limit_test_batches=1 leaves examples out",
+                "test_importance_samples is 1, and the benchmark's is 5000",
+                "In training: train_subset keeps 10 of the 26 examples",
+            ],
+        ),
+        (
+            {},
+            {"device_transforms": [T.Compose([blank])], "binarization": "threshold", "eval_batch_size": 5},
+            {"limit_train_batches": 2, "limit_test_batches": 0.5},
+            [
+                "The binarization is 'threshold'",
+                "cannot tell whether the transform blank",
+                "limit_test_batches=0.5 leaves examples out",
+                "In training: limit_train_batches keeps 2 of an epoch's 6",
+            ],
+        ),
+        (
+            {},
+            {"transforms": [T.PerExample(torch.zeros_like)], "val_size": 20},
+            {},
+            ["may alter what is scored", "In training: val_size=20 holds out"],
+        ),
     ],
 )
-def test_each_condition_is_needed(model, data, options, reason):
-    assert_departs(scored(vae(**model), mnist(**data), **options), reason)
+def test_each_option_that_departs_is_named(model, data, options, reasons):
+    assert_departs(scored(vae(**model), mnist(**data), **options), *reasons)
 
 
 def test_other_files_are_not_the_benchmark():
@@ -153,6 +167,16 @@ def test_a_subclass_is_vouched_for_only_while_it_leaves_data_and_scoring_alone()
     assert_departs(scored(vae(), mnist(Described)), "Described, which has its own describe")
     assert_departs(scored(vae(), mnist(Swapped)), "do not come from", "Swapped, which has its own test_dataloader")
     assert_departs(scored(vae(OwnScore), mnist()), "how OwnScore computes test/nll")
+
+
+class Confessing(VAE):
+    @property
+    def protocol(self):
+        return {**super().protocol, "departures": ["It has seen the answers."]}
+
+
+def test_a_model_may_state_departures_of_its_own():
+    assert_departs(scored(vae(Confessing), mnist()), "It has seen the answers.", "how Confessing computes")
 
 
 class Constant(LightningModule):
@@ -249,27 +273,6 @@ def test_a_released_checkpoint_scores_with_the_facts_that_it_has(tmp_path):
     protocol = results("run")["protocol"]
     assert (protocol["k"], protocol["training_steps"], protocol["training"][0]["total_batch_size"]) == (5, 2, 4)
     assert "does not record all that it was trained on" in protocol["departures"][-1]
-
-
-@pytest.mark.parametrize(
-    ("step", "alters"),
-    [
-        (T.Subsample(2), False),
-        (T.Deltas(), False),
-        (T.SpecAugment(), False),
-        (T.WindowFeatures(3), False),
-        (T.ConvReshape(), False),
-        (T.Pad(), False),
-        (T.MultiHot(48, "phonemes"), False),
-        (T.SortByLength("features"), False),
-        (T.Subsample(2, field="phonemes"), True),
-        (T.AddBoundaries(48), True),
-        (T.Compose([T.Deltas(), T.StripBoundaries(48)]), True),
-        (blank, True),
-    ],
-)
-def test_only_steps_that_reach_the_references_are_departures(step, alters):
-    assert len(step_departures([step], ["phonemes"])) == alters
 
 
 def timit(corpus, **options):

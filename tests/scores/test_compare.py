@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import statistics
 from pathlib import Path
@@ -26,7 +27,7 @@ def run(folder, *flags, test=()):
 def printed(capsys, *args):
     capsys.readouterr()
     main(["compare", *args])
-    return capsys.readouterr().out
+    return re.sub(" +\\|", " |", capsys.readouterr().out)  # without the padding that aligns the columns
 
 
 def tables(capsys, *args):
