@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.frames import Frames
+from batchwell.batch.offsets import expand_to_ndim
+from batchwell.models.base import ReferenceModel
 from batchwell.models.modes import eval_mode
 from batchwell.models.speech.pretrained import PretrainedEncoder
 
@@ -15,8 +17,17 @@ _CONTRACT = "forward(inputs [B, T, ...], lengths [B]) must return (outputs [B, T
 _TRIAL_FRAMES, _TRIAL_SAMPLES = 200, 32_000
 
 
-def encoder_from(given: Any) -> nn.Module | None:
-    """The module that an `encoder` argument stands for, or None for a built-in one's name."""
+def resolve_encoder(model: ReferenceModel, given: Any) -> nn.Module | None:
+    """The module that a model's `encoder` argument stands for, or None for a built-in one's name.
+
+    It also puts the argument among the model's saved hyperparameters, in plain values.
+    """
+    module = _as_module(given)
+    model.hparams["encoder"] = model._hparams_initial["encoder"] = given if module is None else _saved_form(module)
+    return module
+
+
+def _as_module(given: Any) -> nn.Module | None:
     if isinstance(given, dict) and given.keys() == {"pretrained"}:
         return PretrainedEncoder(**given["pretrained"])
     if isinstance(given, dict) and given.keys() == {"class"}:
@@ -24,12 +35,12 @@ def encoder_from(given: Any) -> nn.Module | None:
             f"This model has its own encoder, a {given['class']}, and loading a checkpoint imports nothing. Pass one, "
             "as in load_from_checkpoint(path, encoder=...), or use the run's config.yaml."
         )
-    given = given() if isinstance(given, type) and issubclass(given, nn.Module) else given
+    if isinstance(given, type) and issubclass(given, nn.Module):
+        return given()
     return given if isinstance(given, nn.Module) else None
 
 
-def saved_form(encoder: nn.Module) -> dict[str, Any]:
-    """What a checkpoint says about an encoder, in plain values."""
+def _saved_form(encoder: nn.Module) -> dict[str, Any]:
     if type(encoder) is PretrainedEncoder:
         return {"pretrained": encoder.options}
     return {"class": f"{type(encoder).__module__}.{type(encoder).__qualname__}"}
@@ -39,10 +50,8 @@ def output_size(encoder: nn.Module, frame_shape: Sequence[int], steps: int | Non
     """The width of an encoder's outputs, from a trial that also sizes its lazy layers. A waveform's shape is []."""
     like = next((each for each in encoder.parameters() if each.is_floating_point()), torch.zeros(()))
     steps = steps or (_TRIAL_FRAMES if frame_shape else _TRIAL_SAMPLES)
-    inputs = torch.linspace(-1, 1, 2 * steps, dtype=like.dtype, device=like.device).view(
-        2, steps, *[1] * len(frame_shape)
-    )
-    batch = {"x": inputs.expand(2, steps, *frame_shape).contiguous()}
+    ramp = torch.linspace(-1, 1, 2 * steps, dtype=like.dtype, device=like.device).view(2, steps)
+    batch = {"x": expand_to_ndim(ramp, 2 + len(frame_shape)).expand(2, steps, *frame_shape).contiguous()}
     with torch.no_grad(), eval_mode(encoder):
         return encode(encoder, batch, "x").values.shape[1]
 

@@ -134,18 +134,18 @@ class SequenceClassifier(ReferenceModel):
         """The best class as `prediction`, its `name` if the label is a category, and all `probabilities`."""
         probabilities = self(batch).float().softmax(dim=1)
         best = probabilities.argmax(dim=1)
-        classes = self.require_spec().get("vocabularies", {}).get(self.label_slot)
-        names = {"name": [classes["symbols"][number] for number in best.tolist()]} if classes else {}
-        return {"prediction": best, **names, "probabilities": probabilities}
+        columns: dict[str, Any] = {"prediction": best}
+        if classes := self.require_spec().get("vocabularies", {}).get(self.label_slot):
+            columns["name"] = [classes["symbols"][number] for number in best.tolist()]
+        return columns | {"probabilities": probabilities}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"])
 
     def _embed(self, batch: Batch) -> Ragged:
         items = without_padding(batch, self.input_slot)
-        embedded: Ragged = (
-            items.map(self.embedding) if isinstance(self.embedding, nn.Embedding) else self.embedding(items)
-        )
+        is_index = isinstance(self.embedding, nn.Embedding)
+        embedded: Ragged = items.map(self.embedding) if is_index else self.embedding(items)
         return embedded
 
     def _score(self, split: str, batch: Batch, loss: MeanNLL, accuracy: MulticlassAccuracy) -> None:

@@ -27,10 +27,9 @@ class AddBoundaries(BatchTransform):
         self.num_phones, self.features, self.labels = num_phones, features, labels
 
     def __call__(self, batch: Batch) -> Batch:
-        lengths = Frames(batch, self.labels).lengths
-        labels = pad(Frames(batch, self.labels).padded() + 1, (1, 1)).scatter(
-            1, lengths[:, None] + 1, self.num_phones + 1
-        )
+        given = Frames(batch, self.labels)
+        lengths = given.lengths
+        labels = pad(given.padded() + 1, (1, 1)).scatter(1, lengths[:, None] + 1, self.num_phones + 1)
         bounded = _with_labels(batch, self.labels, labels, lengths + 2)
         if "alignment" not in batch:
             return _renumber_frames(bounded, 1, self.num_phones + 1)
@@ -55,7 +54,8 @@ class StripBoundaries(BatchTransform):
         self.num_phones, self.labels = num_phones, labels
 
     def __call__(self, batch: Batch) -> Batch:
-        lengths, labels = Frames(batch, self.labels).lengths, Frames(batch, self.labels).padded()
+        given = Frames(batch, self.labels)
+        lengths, labels = given.lengths, given.padded()
         if (
             (lengths < 2).any()
             or labels[:, 0].any()

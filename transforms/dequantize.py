@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchwell.batch.containers import Batch, Ragged, get_field
-from batchwell.batch.offsets import Array, length_mask
+from batchwell.batch.offsets import Array, expand_to_ndim, length_mask
 from batchwell.batch.quantization import MAXIMUM, MINIMUM, scale_and_bias
 from batchwell.batch.rows import Conversion, gather_sequences
 from batchwell.transforms.compose import BatchTransform
@@ -79,7 +79,7 @@ class Dequantize(BatchTransform):
             values = torch.add(quantized.new_full((), self.bias, dtype=torch.float32), quantized, alpha=self.scale)
         if mask is None:
             return values
-        return values.masked_fill_(~mask.view(*mask.shape, *[1] * (values.ndim - mask.ndim)), 0)
+        return values.masked_fill_(~expand_to_ndim(mask, values.ndim), 0)
 
     def _padded(self, field: Ragged, size: int) -> Tensor:
         if not field.values.is_cpu:

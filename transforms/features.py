@@ -9,6 +9,7 @@ import torch
 
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.frames import Frames, constant
+from batchwell.batch.offsets import expand_to_ndim
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.transforms.compose import BatchTransform
 
@@ -92,13 +93,15 @@ class WindowFeatures(BatchTransform):
     def __call__(self, batch: Batch) -> Batch:
         frames = Frames(batch, self.field)
         owners, steps = frames.locate()
-        ahead = range(1, self.size // 2 + 1)
-        past = [0, *(-shift for shift in ahead)]
-        around = steps[:, None] + constant([*(past[::-1] if self.order == "time" else past), *ahead], steps)
+        reach = self.size // 2
+        shifts = list(range(-reach, reach + 1))
+        if self.order == "center_first":
+            shifts = [*range(0, -reach - 1, -1), *range(1, reach + 1)]
+        around = steps[:, None] + constant(shifts, steps)
         lengths = frames.lengths[owners, None].clamp(min=1)
         missing = around < 0 if self.wrap else (around < 0) | (around >= lengths)
         windows = frames.gather(owners, around % lengths)
-        windows.masked_fill_(missing.view(*missing.shape, *[1] * (windows.ndim - 2)), 0)
+        windows.masked_fill_(expand_to_ndim(missing, windows.ndim), 0)
         return frames.replace(windows.flatten(1))
 
 

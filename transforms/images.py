@@ -40,14 +40,12 @@ class Binarize(RandomTransform):
         grey = images.numpy(force=True) if is_bytes else self._scaled_to_255(images)
         if self.mode == "threshold":
             is_on = grey > 127.5
+        elif is_bytes:
+            is_on = _one_to_255(noise, grey[0].size).reshape(grey.shape) <= grey
         else:
-            draws = _one_to_255(noise, grey[0].size).reshape(grey.shape)
             # A fraction on top of the same draw gives floats their finer steps, and a byte's value the same pixel.
-            is_on = (
-                draws <= grey
-                if is_bytes
-                else grey - (draws - 1) > noise.uniform(grey[0].size).numpy().reshape(grey.shape)
-            )
+            draws = _one_to_255(noise, grey[0].size).reshape(grey.shape)
+            is_on = grey - (draws - 1) > noise.uniform(grey[0].size).numpy().reshape(grey.shape)
         binary = torch.from_numpy(is_on.view(np.uint8).astype(np.float32))
         return {**batch, self.field: binary if images.is_cpu else binary.to(images.device)}
 

@@ -31,7 +31,8 @@ class MultiHot(BatchTransform):
         if labels.values.is_floating_point() and len(labels.values):
             raise TypeError(f"MultiHot needs whole class numbers, but {self.field!r} is {labels.values.dtype}.")
         classes, (offsets,) = labels.values.long(), labels.offsets
-        return batch | {self.field: (self._on_cpu if classes.is_cpu else self._on_device)(classes, offsets)}
+        hot = self._on_cpu(classes, offsets) if classes.is_cpu else self._on_device(classes, offsets)
+        return batch | {self.field: hot}
 
     def _on_cpu(self, classes: Tensor, offsets: Tensor) -> Tensor:
         columns, borders = classes.numpy(), offsets.numpy()

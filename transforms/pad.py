@@ -34,7 +34,8 @@ class Pad(BatchTransform):
     def _pad(self, batch: Batch, sizes: Mapping[str, Sequence[int]]) -> Batch:
         ragged = [name for name, value in batch.items() if isinstance(value, Ragged)]
         padded = dict(batch)
-        for name in ragged if self.fields is None else self.fields:
+        wanted = ragged if self.fields is None else self.fields
+        for name in wanted:
             if name not in ragged:
                 raise ValueError(f"Pad needs a ragged field {name!r}, but the ragged fields are {ragged}.")
             for derived in (f"{name}_lengths", f"{name}_mask"):

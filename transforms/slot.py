@@ -55,11 +55,12 @@ class Slot:
         if self.shape is not None and self.kind != "dense":
             raise ValueError(f"Only a dense slot has a shape, and this one is {self.kind}.")
         if self.kind in ("text", "category") and (self.dim is not None or self.levels):
-            way = " To make a sequence of it, give it a split, such as 'words'." * (self.kind == "text")
+            way = " To make a sequence of it, give it a split, such as 'words'." if self.kind == "text" else ""
             raise ValueError(f"A {self.kind} slot holds one string, and takes neither dim nor levels.{way}")
         self._check_vocabulary_options()
         if self.kind not in ("text", "category") and self.dim is None and self.shape is None:
-            raise ValueError(f"A slot of kind {self.kind} needs a dim{' or a shape' * (self.kind == 'dense')}.")
+            needed = "a dim or a shape" if self.kind == "dense" else "a dim"
+            raise ValueError(f"A slot of kind {self.kind} needs {needed}.")
         # Stored as plain numbers, since a checkpoint refuses NumPy's.
         object.__setattr__(self, "levels", int(self.levels))
         if self.dim is not None:
@@ -80,13 +81,11 @@ class Slot:
 
     def _check_vocabulary_options(self) -> None:
         one_of("split", self.split, (None, *get_args(Splitting)))
-        given = [
-            each.name
-            for each in fields(self)[len(INTEGER_FIELDS) :]
-            if np.any(getattr(self, each.name) != each.default)
-        ]
-        allowed = given if self.kind == "text" and self.split else ["vocabulary"] * (self.kind == "category")
-        if wrong := [name for name in given if name not in allowed]:
+        options = [each for each in fields(self) if each.name not in INTEGER_FIELDS]
+        given = [each.name for each in options if np.any(getattr(self, each.name) != each.default)]
+        is_split_text = self.kind == "text" and self.split is not None
+        wrong = [name for name in given if (self.kind, name) != ("category", "vocabulary")]
+        if wrong and not is_split_text:
             raise ValueError(
                 f"{wrong[0]} belongs to a text slot that has a split, and this is a plain {self.kind} slot."
             )

@@ -88,19 +88,26 @@ class Ragged(NamedTuple):
 
         A mask ``[B, S, T]`` gives two levels. It cannot tell trailing empty sub-sequences from padding, and drops them.
         """
-        mask, checks = torch.as_tensor(lengths), not torch.compiler.is_exporting()  # a graph cannot branch on its data
-        if mask.dtype != torch.bool:
-            known = on_host(mask) if checks else mask
-            if mask.shape != padded.shape[:1] or (checks and ((known < 0).any() or (known > padded.shape[1]).any())):
-                raise ValueError(f"Expected {len(padded)} lengths from 0 to {padded.shape[1]}, got {known}.")
-            if checks:
-                return cls.from_lengths(unpad_rows(padded, known.long()), known.long())
-            mask = length_mask(mask, padded.shape[1])
+        extent = torch.as_tensor(lengths)
+        if extent.dtype == torch.bool:
+            return cls._from_mask(padded, extent)
+        is_exporting = torch.compiler.is_exporting()  # a graph cannot branch on its data
+        known = extent if is_exporting else on_host(extent)
+        if known.shape != padded.shape[:1] or (not is_exporting and ((known < 0) | (known > padded.shape[1])).any()):
+            raise ValueError(f"Expected {len(padded)} lengths from 0 to {padded.shape[1]}, got {known}.")
+        if is_exporting:
+            return cls._from_mask(padded, length_mask(extent, padded.shape[1]))
+        return cls.from_lengths(unpad_rows(padded, known.long()), known.long())
+
+    @classmethod
+    def _from_mask(cls, padded: Tensor, mask: Tensor) -> Ragged:
         counts = [mask.sum(-1)]
         if mask.ndim == 3:
             present = counts[0].flip(1).cumsum(1).flip(1) > 0
             counts = [present.sum(1), counts[0][present]]
-        return cls.from_lengths(padded[mask], *counts) if checks else cls(padded[mask], tuple(map(offsets_of, counts)))
+        if torch.compiler.is_exporting():
+            return cls(padded[mask], tuple(map(offsets_of, counts)))
+        return cls.from_lengths(padded[mask], *counts)
 
     @classmethod
     def from_packed(cls, packed: PackedSequence, like: Ragged | None = None) -> Ragged:

@@ -7,20 +7,23 @@ from torch import Tensor
 
 from batchwell.batch.containers import Batch, Ragged, get_field
 from batchwell.batch.devices import move, on_host
-from batchwell.batch.offsets import length_mask, locate_rows, offsets_of
+from batchwell.batch.offsets import expand_to_ndim, length_mask, locate_rows, offsets_of
 
 
 def without_padding(batch: Batch, name: str, like: str | None = None) -> Any:
     """A padded field as `Ragged`, by its own lengths or mask or by those of `like`. Any other field stays as it is."""
-    field, lengths, mask = get_field(batch, name), *(batch.get(f"{like or name}_{end}") for end in ("lengths", "mask"))
+    field = get_field(batch, name)
+    lengths, mask = batch.get(f"{like or name}_lengths"), batch.get(f"{like or name}_mask")
     extent = lengths if lengths is not None and lengths.ndim == 1 else mask  # two levels need the mask
     return Ragged.from_padded(field, extent) if isinstance(field, Tensor) and extent is not None else field
 
 
 def padded_size(batch: Batch, name: str) -> int | None:
     """The steps of a padded field's innermost sequences. It bounds their lengths without a look at the data."""
-    field, mask = batch[name], batch.get(f"{name}_mask")
-    return (field.shape[1] if mask is None else mask.shape[-1]) if isinstance(field, Tensor) else None
+    if not isinstance(field := batch[name], Tensor):
+        return None
+    mask: Tensor | None = batch.get(f"{name}_mask")
+    return field.shape[1] if mask is None else mask.shape[-1]
 
 
 def stretched(frames: Ragged, lengths: Tensor) -> Ragged:
@@ -70,7 +73,7 @@ class Frames:
         if isinstance(self._field, Ragged):
             return Ragged(values, self._field.offsets)
         padded = values.reshape(*self._field.shape[:2], *values.shape[1:])
-        return padded.masked_fill(~self.mask().view(*padded.shape[:2], *[1] * (padded.ndim - 2)), fill)
+        return padded.masked_fill(~expand_to_ndim(self.mask(), padded.ndim), fill)
 
     def longest(self) -> int:
         """The number of steps of the field when padded."""

@@ -69,6 +69,11 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)
 
 
+def expand_to_ndim(tensor: Tensor, ndim: int) -> Tensor:
+    """A view with trailing axes of size 1, so that a mask or a value for each row broadcasts over the rows' items."""
+    return tensor.view(*tensor.shape, *[1] * (ndim - tensor.ndim))
+
+
 def row_owners(offsets: Tensor, num_rows: int) -> Tensor:
     """The sequence that each row belongs to."""
     return torch.repeat_interleave(offsets.diff(), output_size=num_rows)
@@ -122,9 +127,13 @@ def gather_rows(offsets: Sequence[Array], examples: Array) -> tuple[Array, Offse
 def select_rows(offsets: Offsets, indices: Integers | slice) -> tuple[Tensor, Offsets]:
     """The same for offsets on any device, and examples chosen by position, slice or boolean mask."""
     device, examples = offsets[0].device, torch.arange(len(offsets[0]) - 1)
-    chosen = on_host(indices) if isinstance(indices, Tensor) else indices
-    examples = examples[chosen if isinstance(chosen, slice | Tensor) else np.asarray(chosen).tolist()].reshape(-1)
-    rows, selected = gather_rows([on_host(level).numpy() for level in offsets], examples.numpy())
+    if isinstance(indices, Tensor):
+        examples = examples[on_host(indices)]
+    elif isinstance(indices, slice):
+        examples = examples[indices]
+    else:
+        examples = examples[np.asarray(indices).tolist()]
+    rows, selected = gather_rows([on_host(level).numpy() for level in offsets], examples.reshape(-1).numpy())
     return move_with_copy(torch.from_numpy(rows), device), tuple(move_with_copy(level, device) for level in selected)
 
 

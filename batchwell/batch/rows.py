@@ -15,7 +15,15 @@ from torch import Tensor
 from batchwell import kernels
 from batchwell.batch.buffers import recycled_empty
 from batchwell.batch.devices import move, on_host, on_host_if_known
-from batchwell.batch.offsets import Array, Offsets, array_offsets, gather_rows, locate_rows, ranges_end_to_end
+from batchwell.batch.offsets import (
+    Array,
+    Offsets,
+    array_offsets,
+    expand_to_ndim,
+    gather_rows,
+    locate_rows,
+    ranges_end_to_end,
+)
 
 _THREAD_BYTES = 32 << 20  # the least work that is worth a thread
 _BLOCK_COPY_BYTES = 4096  # from this mean size, a Python step for each sequence costs less than indexing each row
@@ -58,7 +66,8 @@ def gather_sequences(
         borders = array_offsets(lengths)
         shape: tuple[int, ...] = (int(borders[-1]),)
     else:
-        lengths, borders, shape = np.minimum(lengths, size), np.arange(len(starts) + 1) * size, (len(starts), size)
+        lengths, borders = np.minimum(lengths, size), np.arange(len(starts) + 1) * size
+        shape = (len(starts), size)
     dtype = _torch_dtype(values.dtype) if conversion.kind == _COPY else torch.float32
     gathered = recycled_empty((*shape, *values.shape[1:]), dtype)
     target = gathered.numpy().reshape(int(borders[-1]), *values.shape[1:])
@@ -127,7 +136,7 @@ def pad_rows(values: Tensor, offsets: Tensor, size: int, fill: float) -> Tensor:
     if not len(values):  # there is no row to index, but gradients must still find their way back
         return torch.cat([values, values.new_full((shape[0] * size, *shape[2:]), fill)]).view(shape)
     rows = offsets[:-1, None] + torch.arange(size, device=offsets.device)
-    padding = (rows >= offsets[1:, None]).view(-1, *[1] * (values.ndim - 1))
+    padding = expand_to_ndim((rows >= offsets[1:, None]).view(-1), values.ndim)
     return values.index_select(0, rows.clamp_(max=len(values) - 1).view(-1)).masked_fill_(padding, fill).view(shape)
 
 

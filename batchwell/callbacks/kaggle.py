@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.datamodules.youtube8m.segment_dataset import SegmentDataset
-from batchwell.models.metrics.segments import MAX_SEGMENTS, ClassRanking, index_of, ranking_keys
+from batchwell.models.metrics.ranking import ClassRanking, index_of, ranking_keys
+from batchwell.models.metrics.segments import MAX_SEGMENTS
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]+")
 

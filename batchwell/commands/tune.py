@@ -14,9 +14,10 @@ from tqdm.auto import tqdm
 from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
 from batchwell.datamodules.options import splits_of
 from batchwell.datamodules.speech.base import BaseSpeechDataModule
-from batchwell.decoding.beam_search import SPACE, BeamSearch
+from batchwell.decoding.beam_search import BeamSearch
 from batchwell.decoding.lexicon import read_lexicon
 from batchwell.decoding.ngrams import write_arpa
+from batchwell.decoding.search_space import SPACE
 from batchwell.decoding.tuning import best_weights
 from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.runs.outputs import write_output
@@ -83,7 +84,7 @@ def _gather_files(
     files = {name: None if given == "none" else Path(given).expanduser() for name, given in sources.items()}
     if "train" not in sources.values():
         return files
-    sentences = model.spell(list(datamodule.train_dataset.transcripts()))
+    sentences = model.labels_to_symbols(list(datamodule.train_dataset.transcripts()))
     if sources["lexicon"] != "none":
         sentences = ["".join(symbols).split() for symbols in sentences]
     if sources["lexicon"] == "train":

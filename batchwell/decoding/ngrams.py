@@ -1,28 +1,13 @@
-"""N-gram language models in the ARPA format: estimating one, and reading one as people have it."""
+"""Estimating an n-gram language model."""
 
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from batchwell.datamodules.formats.text import read_lines
+from batchwell.decoding.arpa import END, START, UNKNOWN, Ngram, save_arpa
 from batchwell.errors.arguments import whole_number
-from batchwell.saving.whole_files import write_whole
 
-START, END, UNKNOWN = MARKERS = ("<s>", "</s>", "<unk>")
 MAX_ORDER = 6  # KenLM's, as its wheels are built
-_NEVER = -99  # the format's logarithm of zero
-
-Ngram = tuple[str, ...]
-
-
-class ArpaFacts(NamedTuple):
-    """A model's order, and its words without the markers."""
-
-    order: int
-    words: list[str]
 
 
 def write_arpa(
@@ -49,20 +34,12 @@ def write_arpa(
         for ngram, count in counted.items():
             totals[ngram[:-1]] += count
         backoffs |= {context: discount * followers[context] / total for context, total in totals.items()}
-        for ngram in counted if length > 1 else [(word,) for word in words]:
+        ngrams = list(counted) if length > 1 else [(word,) for word in words]  # unseen words get a share too
+        for ngram in ngrams:
             lower = probabilities[ngram[1:]] if length > 1 else 1 / len(words)
             own = max(counted[ngram] - discount, 0) / totals[ngram[:-1]]
             probabilities[ngram] = own + backoffs[ngram[:-1]] * lower
-    sections = defaultdict(list)
-    for ngram in sorted({*probabilities, (START,)}):
-        score = math.log10(probabilities[ngram]) if ngram in probabilities else _NEVER
-        backoff = f"\t{math.log10(backoffs[ngram]):.6f}" if ngram in backoffs else ""
-        sections[len(ngram)].append(f"{score:.6f}\t{' '.join(ngram)}{backoff}\n")
-    with write_whole(Path(path).expanduser()) as partial, partial.open("w", encoding="utf-8") as file:
-        file.writelines(["\\data\\\n", *(f"ngram {size}={len(sections[size])}\n" for size in sorted(sections))])
-        for size in sorted(sections):
-            file.writelines([f"\n\\{size}-grams:\n", *sections[size]])
-        file.write("\n\\end\\\n")
+    save_arpa(path, probabilities, backoffs)
 
 
 def _kneser_ney_counts(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Ngram]]:
@@ -80,41 +57,3 @@ def _kneser_ney_counts(sentences: Iterable[Sequence[str]], order: int) -> list[C
     for length in range(order - 1, 0, -1):
         counts[length - 1].update(ngram[1:] for ngram in counts[length])
     return counts
-
-
-def copy_for_kenlm(source: Path, target: Path) -> ArpaFacts:
-    """Copies an ARPA file into the strict form that KenLM reads: no preamble, tabs, and an order of at least 2."""
-    declared, words, lines = list[int](), list[str](), read_lines(source)
-    if not any(line == "\\data\\" for _, line in lines):
-        raise ValueError(f"{source} is no ARPA language model: it has no line \\data\\.")
-    with target.open("w", encoding="utf-8") as file:
-        file.write("\\data\\\n")
-        file.writelines(f"{text}\n" for text in _strict_lines(source, lines, declared, words))
-    return ArpaFacts(len(declared), [word for word in words if word.lower() not in MARKERS])
-
-
-def _strict_lines(
-    source: Path, lines: Iterator[tuple[int, str]], declared: list[int], words: list[str]
-) -> Iterator[str]:
-    """Also fills `declared` with the number of n-grams of each length, and `words` with the unigrams."""
-    length = count = 0
-    for number, line in lines:
-        if not length and (size := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", line)):
-            declared.append(int(size[1]))
-            yield f"ngram {len(declared)}={declared[-1]}"
-        elif line == (f"\\{length + 1}-grams:" if length < len(declared) else "\\end\\"):
-            if length and count != declared[length - 1]:
-                raise ValueError(f"{source} declares {declared[length - 1]:,} {length}-grams, but holds {count:,}.")
-            if len(declared) == 1:
-                yield "\n\\2-grams:" if length else "ngram 2=0"
-            yield f"\n{line}"
-            if (length := length + 1) > len(declared):
-                return
-            count = 0
-        elif length and len(fields := line.split()) - length in (1, 2):
-            count += 1
-            words += fields[1:2] if length == 1 else ()
-            yield "\t".join([fields[0], " ".join(fields[1 : length + 1]), *fields[length + 1 :]])
-        else:
-            raise ValueError(f"{source}, line {number}: {line[:80]!r} is not what the ARPA format has there.")
-    raise ValueError(f"{source} is truncated: it has no line \\end\\.")

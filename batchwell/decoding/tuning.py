@@ -11,10 +11,11 @@ _MAX_WEIGHT, _MAX_BONUS = 5.0, 10.0
 def best_weights(error_rate: Callable[[float, float], float], *, has_language_model: bool) -> tuple[float, float]:
     """The language model's weight and the insertion bonus, by a pattern search that moves only for a lower rate."""
     rate = cache(lambda point: error_rate(*point))
-    best = min([(weight, 0.0) for weight in (_FIRST_WEIGHTS if has_language_model else [0.0])], key=rate)
+    weights = _FIRST_WEIGHTS if has_language_model else (0.0,)
+    best = min([(weight, 0.0) for weight in weights], key=rate)
+    # A greater weight costs each token more, so the best bonus rises with it.
+    moves = [(0, 1), (1, 0), (1, 1)] if has_language_model else [(0, 1)]
     for weight_step, bonus_step in _STEPS:
-        # A greater weight costs each token more, so the best bonus rises with it.
-        moves = [(0, 1), *([(1, 0), (1, 1)] if has_language_model else [])]
         while True:
             around = (
                 (best[0] + sign * along * weight_step, best[1] + sign * across * bonus_step)

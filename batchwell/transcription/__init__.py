@@ -30,4 +30,4 @@ def transcribe(
     model = checkpoint if isinstance(checkpoint, AcousticModel) else load_model(Path(checkpoint).expanduser())
     recognizer, path = Recognizer(model, transforms, device_transforms), Path(audio).expanduser()
     inputs = recognizer.inputs(read_audio(path, recognizer.front_end.sample_rate), path)
-    return model.spell(model.decode(recognizer.logits([inputs], [path.name])))[0]
+    return model.labels_to_symbols(model.decode(recognizer.logits([inputs], [path.name])))[0]

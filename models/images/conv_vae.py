@@ -17,7 +17,7 @@ from batchwell.models.images.conv_vae_network import Decoder, Encoder, Patches
 from batchwell.models.images.flow_prior import FlowPrior
 from batchwell.models.images.latent import LatentModel
 from batchwell.models.modes import precise
-from batchwell.models.optimizers import epochs_to_zero
+from batchwell.models.schedules import epochs_to_zero
 
 CACHED_SAMPLES = 125  # the feature maps of this many samples fit in a CPU's cache
 

@@ -1,12 +1,8 @@
 """The base class of latent-variable models of binary images."""
 
-import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -15,10 +11,9 @@ from torch import Tensor, nn
 from batchwell.batch.containers import Batch
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.models.base import OptionReaders, ReferenceModel, Spec
+from batchwell.models.images.importance import CACHED_ROWS, ImportanceSampler, log_mean_exp
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
 from batchwell.models.modes import eval_mode, full_precision, precise
-
-CACHED_ROWS = 500  # the pixels of this many samples fit in a CPU's cache
 
 
 class LatentModel(ReferenceModel):
@@ -43,7 +38,7 @@ class LatentModel(ReferenceModel):
     monitor = ("val/nll", "min")
     scored_fields = ("image",)
     scoring_options = ("val_samples", "test_samples", "eval_seed")
-    scoring_members = ("log_likelihood", "_estimate")
+    scoring_members = ("log_likelihood",)
     option_readers: OptionReaders = (
         (("training_step", "forward", "_log_weights_by_image"), ("objective", "k")),
         (("configure_optimizers",), ("learning_rate",)),
@@ -74,7 +69,7 @@ class LatentModel(ReferenceModel):
         self.val_nll, self.test_nll = MeanNLL(), MeanNLL()
         self.val_stderr, self.test_stderr = StandardError(), StandardError()
         self.active_units: ActiveUnits | None = None
-        self._generators: list[torch.Generator] = []
+        self._importance = ImportanceSampler()
 
     def log_weights(self, image: Tensor, k: int) -> Tensor:
         """Log p(x, z) - log q(z | x) for `k` draws of z from q for each image, `[k, B]`."""
@@ -97,12 +92,7 @@ class LatentModel(ReferenceModel):
 
         In scoring, each image then has a stream of its own, which is the same at any batch size, precision and device.
         """
-        if not self._generators:
-            return torch.randn(count, k, size, device=self.device).transpose(0, 1)
-        if count != len(self._generators):
-            raise ValueError(f"draw_noise needs the number of images, {len(self._generators)}, but got {count}.")
-        noise = torch.stack([torch.randn(k, size, generator=each, dtype=torch.float32) for each in self._generators])
-        return noise.to(self.device, torch.get_default_dtype()).transpose(0, 1)
+        return self._importance.draw_noise(k, count, size, self.device)
 
     def forward(self, images: Tensor) -> Tensor:
         """Each image's training bound on its log-likelihood, `[B]`, with noise from torch's global generator."""
@@ -115,14 +105,16 @@ class LatentModel(ReferenceModel):
 
         The samples are keyed by `eval_seed` and by `index`, which is by default the row.
         """
-        images, num_samples = _binary(images), num_samples or self.test_samples
-        keys = list(range(len(images))) if index is None else index.tolist()
-        rows = min(CACHED_ROWS, self.samples_per_call) if images.is_cpu else 10 * self.samples_per_call
-        step = max(rows // min(num_samples, self.samples_per_call), 1)
-        images = precise(images) if images.is_floating_point() else images
-        with self._scoring(images.device):
-            groups = range(0, len(images), step)
-            return torch.cat([self._estimate(images[i : i + step], keys[i : i + step], num_samples) for i in groups])
+        _require_binary(images)
+        with eval_mode(self), full_precision(self, images.device):
+            return self._importance.estimate(
+                self._log_weights_by_image,
+                precise(images) if images.is_floating_point() else images,
+                range(len(images)) if index is None else index.tolist(),
+                seed=self.eval_seed,
+                num_samples=num_samples or self.test_samples,
+                samples_per_call=self.samples_per_call,
+            )
 
     def reconstruct(self, images: Tensor) -> Tensor:
         """Each pixel's probability of being on, decoded from the posterior mean."""
@@ -134,7 +126,8 @@ class LatentModel(ReferenceModel):
         """The pixel probabilities of `count` new images. `generator` is a CPU generator."""
         shape = self.require_spec()["fields"]["image"]["shape"]
         with eval_mode(self):
-            like = self._means(next(self.parameters(), torch.zeros(())).new_zeros(1, *shape))
+            blank = next(self.parameters(), torch.zeros(())).new_zeros(1, *shape)
+            like = self._means(blank)  # shows the shape, device and dtype of the latents
             noise = torch.randn(count, *like.shape[1:], generator=generator).to(like.device)
             return self.decode(self.sample_prior(noise.to(like.dtype))).reshape(count, *shape)
 
@@ -169,7 +162,9 @@ class LatentModel(ReferenceModel):
         """Creates the layers whose sizes depend on the data. The constructor may create them all instead."""
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images = batch["image"] if batch_idx else _binary(batch["image"])  # checking waits for the device
+        images = batch["image"]
+        if batch_idx == 0:  # checking waits for the device
+            _require_binary(images)
         loss = -self.forward(images).mean()
         self.log_training_loss(loss, len(images))
         return loss
@@ -227,41 +222,10 @@ class LatentModel(ReferenceModel):
             )
         return precise(log_weights.T)
 
-    def _estimate(self, images: Tensor, keys: list[int], num_samples: int) -> Tensor:
-        self._generators = [torch.Generator().manual_seed(_seed(self.eval_seed, key)) for key in keys]
-        seed = _seed(self.eval_seed, *keys, len(keys))  # for a model that draws its own noise
-        torch.default_generator.manual_seed(seed)
-        if not images.is_cpu:
-            torch.get_device_module(images.device).manual_seed(seed)
-        counts = (
-            min(self.samples_per_call, num_samples - done) for done in range(0, num_samples, self.samples_per_call)
-        )
-        return log_mean_exp(torch.cat([self._log_weights_by_image(images, k) for k in counts], dim=1))
 
-    @contextmanager
-    def _scoring(self, device: torch.device) -> Iterator[None]:
-        """A score depends on neither dropout nor half precision, and leaves the global generators alone."""
-        forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-        try:
-            with forked, eval_mode(self), full_precision(self, device):
-                yield
-        finally:
-            self._generators = []
-
-
-def log_mean_exp(log_weights: Tensor) -> Tensor:
-    """The logarithm of the mean weight over the last axis."""
-    return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
-
-
-def _seed(*key: int) -> int:
-    return int(np.random.SeedSequence(key).generate_state(1)[0])
-
-
-def _binary(images: Tensor) -> Tensor:
+def _require_binary(images: Tensor) -> None:
     if not ((images == 0) | (images == 1)).all():
         raise ValueError(
             "A Bernoulli likelihood needs pixels of 0 and 1, but the images hold other values. "
             "Use the binarization 'dynamic' or 'threshold'."
         )
-    return images

@@ -14,9 +14,11 @@ from batchwell.batch.containers import Batch
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.models.base import Spec
 from batchwell.models.images.latent import LatentModel
-from batchwell.models.images.vae_network import Objective, VAENetwork
+from batchwell.models.images.vae_network import VAENetwork
 from batchwell.models.metrics.latent import ActiveUnits
-from batchwell.models.optimizers import epochs_to_zero
+from batchwell.models.schedules import cosine_decay, epochs_to_zero
+
+Objective = Literal["elbo", "iwae", "dreg"]
 
 STAGE_ENDS = list(accumulate(3**stage for stage in range(8)))
 
@@ -84,7 +86,9 @@ class VAE(LatentModel):
         if schedule_epochs is not None:
             whole_number("schedule_epochs", schedule_epochs)
         self.objective = objective
-        self.active_units_by_layer = nn.ModuleList(map(ActiveUnits, self.latent_sizes if num_layers > 1 else []))
+        self.active_units_by_layer = nn.ModuleList()
+        if num_layers > 1:
+            self.active_units_by_layer.extend(map(ActiveUnits, self.latent_sizes))
         self.use_spec(spec)
 
     def build(self, spec: Spec) -> None:
@@ -153,5 +157,6 @@ class VAE(LatentModel):
 
 def _share_of_rate(schedule: str, epoch: int, num_epochs: float) -> float:
     if schedule == "cosine":
-        return (1 + math.cos(math.pi * min(epoch / num_epochs, 1))) / 2
-    return float(10 ** (-bisect_right(STAGE_ENDS[:-1], epoch * STAGE_ENDS[-1] / num_epochs) / 7))
+        return cosine_decay(epoch, num_epochs)
+    stage = bisect_right(STAGE_ENDS[:-1], epoch * STAGE_ENDS[-1] / num_epochs)
+    return float(10 ** (-stage / 7))

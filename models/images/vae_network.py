@@ -1,18 +1,15 @@
-"""The VAE's networks, its importance weights and its objectives."""
+"""The VAE's networks and its importance weights."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from batchwell.models.images.latent import CACHED_ROWS, log_mean_exp
+from batchwell.models.images.importance import CACHED_ROWS
 from batchwell.models.modes import precise
-
-Objective = Literal["elbo", "iwae", "dreg"]
 
 
 class VAENetwork(nn.Module):
@@ -29,11 +26,6 @@ class VAENetwork(nn.Module):
         self.encoders = nn.ModuleList(_Perceptron(below, hidden, size, 2) for below, hidden, size in levels)
         self.priors = nn.ModuleList(_Perceptron(size, hidden, below, 2) for below, hidden, size in levels[1:])
         self.decoder = _Perceptron(latent_sizes[0], hidden_sizes[0], data_dim, 1)
-
-    def bound(self, images: Tensor, noise: Tensor, objective: Objective) -> Tensor:
-        """Each image's lower bound on its log-likelihood, `[B]`. `dreg` differs from `iwae` in gradient alone."""
-        log_weights = self.log_weights(images, noise, doubly_reparameterized=objective == "dreg")
-        return log_weights.mean(dim=1) if objective == "elbo" else log_mean_exp(log_weights)
 
     def log_weights(self, images: Tensor, noise: Tensor, *, doubly_reparameterized: bool = False) -> Tensor:
         """Log p(x, z) - log q(z | x) for each sample, `[B, k]`."""
@@ -86,10 +78,6 @@ class VAENetwork(nn.Module):
     def decode(self, latent: Tensor) -> Tensor:
         """The pixels' probabilities, given the lowest layer, which comes first in `latent`."""
         return torch.sigmoid(self.decoder(latent[:, : self.latent_sizes[0]]))
-
-    def generate(self, noise: Tensor) -> Tensor:
-        """The pixels' probabilities for a draw from the prior."""
-        return self.decode(self.sample_prior(noise))
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         signs = (2 * images - 1).unsqueeze(1)

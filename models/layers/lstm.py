@@ -61,10 +61,10 @@ class SequenceLSTM(nn.Module):
                 return self.forward(Ragged(values.to(self.lstm.all_weights[0][0].dtype), sequences.offsets))
         if not len(values):  # one dummy step keeps the weights in the graph, as DDP requires
             return Ragged(self.lstm(nn.functional.pad(values, (0, 0, 0, 1)))[0][:0], sequences.offsets)
-        if values.is_cpu and (longest := sequences.longest()[-1]) * (len(offsets) - 1) <= _MAX_PADDED_SIZE * len(
-            values
-        ):
-            return Ragged(self._run_padded(values, offsets, longest), sequences.offsets)
+        if values.is_cpu:
+            longest = sequences.longest()[-1]
+            if longest * (len(offsets) - 1) <= _MAX_PADDED_SIZE * len(values):
+                return Ragged(self._run_padded(values, offsets, longest), sequences.offsets)
         return Ragged.from_packed(self._run_packed(sequences.to_packed()), like=sequences)
 
     def final_states(self, outputs: Ragged) -> Tensor:
@@ -83,7 +83,7 @@ class SequenceLSTM(nn.Module):
         for layer in range(self.lstm.num_layers):
             values = nn.functional.dropout(values, self.lstm.dropout, layer > 0)
             state = values.new_zeros(directions, int(packed.batch_sizes[0]), self.lstm.hidden_size)
-            weights = tuple(chain.from_iterable(self.lstm.all_weights[layer * directions :][:directions]))
+            weights = tuple(chain.from_iterable(self.lstm.all_weights[layer * directions : (layer + 1) * directions]))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
                 values, _, _ = torch.lstm(
@@ -97,8 +97,9 @@ class SequenceLSTM(nn.Module):
         lengths = offsets.diff()
         count = lengths.shape[0]
         owners, steps = locate_rows(offsets, values.shape[0])
-        layouts = [steps * count + owners, (lengths[owners] - 1 - steps) * count + owners]
-        layouts = layouts[: 2 if self.lstm.bidirectional else 1]
+        layouts = [steps * count + owners]
+        if self.lstm.bidirectional:
+            layouts.append((lengths[owners] - 1 - steps) * count + owners)
         weights = iter(self.lstm.all_weights)
         for layer in range(self.lstm.num_layers):
             values = nn.functional.dropout(values, self.lstm.dropout, self.training and layer > 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwell.batch.containers import Ragged
-from batchwell.batch.offsets import offsets_at, row_owners
+from batchwell.batch.offsets import expand_to_ndim, offsets_at, row_owners
 from batchwell.errors.arguments import one_of
 from batchwell.models.layers.lengths import require_ragged
 
@@ -36,7 +36,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
     else:
         pooled = _sum(_widen(values), row_owners(offsets, values.shape[0]), offsets.shape[0] - 1)
         if mode != "sum":
-            lengths = _as_column(offsets.diff().clamp(min=1), pooled).to(pooled.dtype)
+            lengths = expand_to_ndim(offsets.diff().clamp(min=1), pooled.ndim).to(pooled.dtype)
             pooled = pooled / (lengths if mode == "average" else lengths.sqrt())
         pooled = pooled.to(values.dtype) if values.is_floating_point() else pooled
     remaining = tuple(sequences.offsets[:level])
@@ -78,10 +78,6 @@ def _widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32 if values.is_floating_point() else torch.int64))
 
 
-def _as_column(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (like.ndim - 1))
-
-
 def _with_zero_row(values: Tensor) -> Tensor:
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
 
@@ -91,7 +87,7 @@ def _sum(values: Tensor, owners: Tensor, count: int) -> Tensor:
 
 
 def _max(values: Tensor, owners: Tensor, count: int) -> Tensor:
-    index = _as_column(owners, values).expand_as(values)
+    index = expand_to_ndim(owners, values.ndim).expand_as(values)
     return values.new_zeros(count, *values.shape[1:]).scatter_reduce_(0, index, values, "amax", include_self=False)
 
 
@@ -100,7 +96,7 @@ def _first_maximal_rows(values: Tensor, offsets: Tensor) -> Tensor:
     owners, count = row_owners(offsets, values.shape[0]), offsets.shape[0] - 1
     maximal = (values == _max(values, owners, count).index_select(0, owners)) | values.isnan()
     # Counted from the end, the first maximal row has the greatest distance, and an empty sequence gets the zero row.
-    distances = _as_column(torch.arange(values.shape[0], 0, -1, device=values.device), values)
+    distances = expand_to_ndim(torch.arange(values.shape[0], 0, -1, device=values.device), values.ndim)
     is_small = not torch.compiler.is_exporting() and len(values) <= 2**24
     exact = torch.float32 if is_small else torch.float64  # floats take the fast scatter kernel
     return values.shape[0] - _max(maximal * distances.to(exact), owners, count).long()

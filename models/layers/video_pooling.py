@@ -92,10 +92,8 @@ class ClassAttention(nn.Module):
         nn.init.constant_(self.decide.bias, -math.log(num_classes))  # most classes are absent from most examples
 
     def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
-        logits, weights = (
-            precise(self.decide(frames)),
-            (precise(self.attend(frames)).sigmoid() + 1e-7) * mask[..., None],
-        )
+        logits = precise(self.decide(frames))
+        weights = (precise(self.attend(frames)).sigmoid() + 1e-7) * mask[..., None]
         # The weights' sum cancels in the odds, and neither side is found by subtracting from 1.
         present, absent = ((weights * side.sigmoid()).sum(1) for side in (logits, -logits))
         return ((present + 1e-30).log() - (absent + 1e-30).log()).to(frames.dtype)
@@ -133,7 +131,7 @@ class MaskedBatchNorm(_BatchNorm):
 
     def forward(self, rows: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalises `[N, width]`. Rows where the mask `[N]` is false count for nothing."""
-        values = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        values = precise(rows)
         mean, variance = self.running_mean.clone(), self.running_var.clone()
         if self.training:
             kept = values.new_ones(values.shape[0], 1) if mask is None else mask[:, None].to(values.dtype)

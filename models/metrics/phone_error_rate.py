@@ -26,10 +26,7 @@ class PhoneErrorRate(ErrorRate):
             keeps the phones that folding drops, collapses all repeats and averages the utterances' own rates.
     """
 
-    errors: Tensor
     reference_phones: Tensor
-    summed_rates: Tensor
-    utterances: Tensor
 
     def __init__(
         self,
@@ -42,15 +39,17 @@ class PhoneErrorRate(ErrorRate):
         self.scoring = one_of("scoring", scoring, get_args(Scoring))
         pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
         self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
-        self._add_counters(errors=(), reference_phones=(), summed_rates=(), utterances=())
+        self._add_counters(reference_phones=())
 
     def tokens(self, labels: Sequence[int | str]) -> list[str]:
         """The symbols that are scored for one utterance. A symbol that has no label is given as text."""
         symbols = [symbol for each in labels if (symbol := each if isinstance(each, str) else self.scored_as[each])]
         if self.scoring == "kaldi":
             return symbols
-        collapsed = self.scoring == "qcnn"
-        return [kept for one, run in groupby(symbols) for kept in ([one] if collapsed or one == SILENCE else run)]
+        tokens: list[str] = []
+        for symbol, run in groupby(symbols):
+            tokens += [symbol] if self.scoring == "qcnn" or symbol == SILENCE else run
+        return tokens
 
     def update(self, hypotheses: Sequence[Any], references: Sequence[Any]) -> None:
         """Adds utterances, each a list of labels."""
@@ -58,9 +57,8 @@ class PhoneErrorRate(ErrorRate):
 
     def terms(self, counts: Tensor) -> Tensor:
         errors, lengths = counts.T
-        rates = errors * _FIXED_POINT // lengths.clamp(min=1)
-        self.errors += int(errors.sum())
         self.reference_phones += int(lengths.sum())
-        self.summed_rates += int(rates.sum())
-        self.utterances += len(counts)
-        return torch.stack([rates, torch.full_like(rates, _FIXED_POINT)], 1) if self.scoring == "qcnn" else counts
+        if self.scoring != "qcnn":
+            return counts
+        rates = errors * _FIXED_POINT // lengths.clamp(min=1)
+        return torch.stack([rates, torch.full_like(rates, _FIXED_POINT)], 1)

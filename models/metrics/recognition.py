@@ -23,19 +23,21 @@ class RecognitionRates(nn.Module):
     def __init__(self, alphabet: Alphabet, scored_as: Sequence[str | None] | None, scoring: Scoring) -> None:
         super().__init__()
         self.alphabet = alphabet
-        self.rates: dict[str, ErrorRate] = (
-            {"per": PhoneErrorRate(alphabet.symbols, scored_as, scoring)}
-            if alphabet.units == "symbols"
-            else {"wer": ErrorRate(), "cer": ErrorRate()}
-        )
+        self.rates: dict[str, ErrorRate]
+        if alphabet.units == "symbols":
+            self.rates = {"per": PhoneErrorRate(alphabet.symbols, scored_as, scoring)}
+        else:
+            self.rates = {"wer": ErrorRate(), "cer": ErrorRate()}
         for name, rate in self.rates.items():
             self.add_module(name, rate)
 
     def update(self, hypotheses: Labels, references: Labels) -> None:
         """Adds utterances."""
-        for name, rate in self.rates.items():
-            convert = {"per": list, "wer": self.tokens, "cer": self.texts}[name]
-            rate.update(convert(hypotheses), convert(references))  # type: ignore[operator]
+        if "per" in self.rates:
+            self.rates["per"].update(hypotheses, references)
+        else:
+            self.rates["wer"].update(self.tokens(hypotheses), self.tokens(references))
+            self.rates["cer"].update(self.texts(hypotheses), self.texts(references))
 
     def texts(self, sequences: Labels) -> list[str]:
         """The text of each utterance."""

@@ -10,24 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.errors.arguments import whole_number
-from batchwell.models.metrics.counting import CountingMetric
+from batchwell.models.metrics.counting import CountingMetric, joined_state
+from batchwell.models.metrics.ranking import NAN_HAS_NO_RANK, best_classes, sortable_bits
 
 # A kept prediction is one int64: its class, then 32 bits that sort as its score does, then whether it is true.
 _CLASS_SHIFT = 33
 _MERGED_ENTRIES = 1 << 21
-
-
-def sortable_bits(scores: Tensor) -> Tensor:
-    """Integers in [0, 2**32) in the same order as the float32 scores."""
-    bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
-    return bits.bitwise_xor_((bits >> 31).bitwise_and_(0x7FFFFFFF)).long().add_(2**31)
-
-
-def best_classes(scores: Tensor, count: int) -> Tensor:
-    """Each row's `count` best classes, best first. Equal scores go to the lower class, on any device."""
-    num_classes = scores.shape[1]
-    keys = sortable_bits(scores).mul_(num_classes).sub_(torch.arange(num_classes, device=scores.device))
-    return keys.topk(min(count, num_classes)).indices
 
 
 class YouTube8MMetrics(CountingMetric):
@@ -76,7 +64,7 @@ class YouTube8MMetrics(CountingMetric):
         # The one wait for the device: PERR looks as deep as the longest list of labels.
         depth, broken = torch.stack([label_counts.max(), scores.isnan().any()]).tolist()
         if broken:
-            raise ValueError("The scores hold NaN, which has no rank. Training has probably diverged.")
+            raise ValueError(NAN_HAS_NO_RANK)
         classes = best_classes(scores, max(self.top_k, depth))
         scores, hits = scores.gather(1, classes), labels.gather(1, classes)
 
@@ -103,8 +91,7 @@ class YouTube8MMetrics(CountingMetric):
 
     def _entries(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The sorted classes and scores of all kept predictions, and of the true ones."""
-        parts = self.kept if isinstance(self.kept, list) else [self.kept]
-        kept = np.concatenate([np.empty(0, np.int64), *(part.cpu().numpy() for part in parts)])
+        kept = joined_state(self.kept)
         true = np.sort(kept[kept.astype(np.uint8) & 1 == 1] >> 1)
         kept >>= 1
         kept.sort()

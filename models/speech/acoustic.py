@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -18,15 +18,12 @@ from batchwell.models.metrics.error_rate import ErrorRate
 from batchwell.models.metrics.latent import MeanNLL
 from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
 from batchwell.models.metrics.recognition import RecognitionRates
-from batchwell.models.optimizers import epochs_to_zero
+from batchwell.models.schedules import epochs_to_zero
 from batchwell.models.speech.decoder import Alphabet, Decoder
 from batchwell.models.speech.encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
+from batchwell.models.speech.limits import check_longest_utterances
 from batchwell.models.speech.pretrained import pretrained_encoders
 from batchwell.spelling import split_symbols
-
-# The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
-MAX_TRAINING_FRAMES, MAX_SCORING_FRAMES = 12_000, 60_000
-_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class AcousticModel(ReferenceModel):
@@ -52,6 +49,7 @@ class AcousticModel(ReferenceModel):
     scored_fields: tuple[str, ...] = ("phonemes", "text")
     scoring_options = ("scoring",)
     scoring_members = ("score", "references")
+    removed_hooks: ClassVar = {"spell": "labels_to_symbols"}
     option_readers = (
         (("decode", "best_path", "score", "validation_step", "test_step"), ("decoding",)),
         (("configure_optimizers",), ("learning_rate", "encoder_learning_rate", "weight_decay", "schedule")),
@@ -74,7 +72,10 @@ class AcousticModel(ReferenceModel):
         spec: Spec | None = None,
     ) -> None:
         super().__init__()
-        if (module := own_encoder.encoder_from(encoder)) is None:
+        self.save_hyperparameters(ignore=["spec", "encoder", "decoder"])
+        if (module := own_encoder.resolve_encoder(self, encoder)) is not None:
+            self.encoder = module
+        else:
             one_of("encoder", encoder, get_args(EncoderName))
         if decoder is not None and not (isinstance(decoder, Decoder) and self.num_blanks):
             raise TypeError(
@@ -83,12 +84,7 @@ class AcousticModel(ReferenceModel):
         one_of("schedule", schedule, ("constant", "cosine"))
         for name, size in {"hidden_size": hidden_size, "num_layers": num_layers, "channels": channels}.items():
             whole_number(name, size)
-        self.save_hyperparameters(ignore=["spec", "encoder", "decoder"])
-        saved = encoder if module is None else own_encoder.saved_form(module)
-        self.hparams["encoder"] = self._hparams_initial["encoder"] = saved
         self.decoder, self._has_own_encoder = decoder, module is not None
-        if module is not None:
-            self.encoder = module
         self._last_batch_had_loss = True
         self.use_spec(spec)
 
@@ -133,27 +129,20 @@ class AcousticModel(ReferenceModel):
         self.phones: list[str] = spec["phones"]
         self.alphabet = Alphabet(self.phones, spec.get("units", "symbols"), spec.get("text_normalization", "verbatim"))
         self.output = nn.Linear(width, len(self.phones) + self.num_blanks)
-        self.scores, self.greedy_scores = (
-            RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"]) for _ in range(2)
-        )
+        self.scores = RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"])
+        self.greedy_scores = RecognitionRates(self.alphabet, spec.get("scored_as"), options["scoring"])
         self.mean_loss = MeanNLL()
         if self.monitor[0] in ("val/per", "val/wer"):
             self.monitor = (f"val/{next(iter(self.scores.rates))}", "min")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data, cache_dir = getattr(self._datamodule(), "spec", {}), getattr(self._datamodule(), "cache_dir", None)
+        data = self._datamodule()
+        cache_dir = getattr(data, "cache_dir", None)
         for each in pretrained_encoders(self):
             each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
-            each.inputs_vary = getattr(self._datamodule(), "varies_by_epoch", False)
-        for split in _SPLITS_OF_STAGE.get(stage, ()):
-            limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, data.get("max_frames") or 0)
-            if (longest := data.get("longest_frames", {}).get(split, 0)) > limit:
-                raise ValueError(
-                    f"The {split} split has an utterance of {longest:,} frames, and {type(self).__name__} takes at "
-                    f"most {limit:,} there, to bound its memory. Cut it into segments, leave it out with max_seconds "
-                    "or, if the machine has the memory, raise max_frames to its length."
-                )
+            each.inputs_vary = getattr(data, "varies_by_epoch", False)
+        check_longest_utterances(type(self).__name__, getattr(data, "spec", {}), stage)
 
     def teardown(self, stage: str) -> None:
         for each in pretrained_encoders(self):
@@ -187,10 +176,11 @@ class AcousticModel(ReferenceModel):
         """The logits of each real frame of the encoder's, `[N, classes]`."""
         field = _input_field(self.require_spec()["fields"])
         if self._has_own_encoder:
-            return own_encoder.encode(self.encoder, batch, field).map(self.output)
-        is_built_in = isinstance(self.encoder, ConvSpeechEncoder | LSTMSpeechEncoder)  # a subclass's takes no size
-        sizes = [padded_size(batch, field)] if is_built_in else []
-        encoded: Ragged = self.encoder(without_padding(batch, field), *sizes)
+            encoded = own_encoder.encode(self.encoder, batch, field)
+        elif isinstance(self.encoder, ConvSpeechEncoder | LSTMSpeechEncoder):
+            encoded = self.encoder(without_padding(batch, field), padded_size(batch, field))
+        else:  # one that a subclass has put in its place takes no size
+            encoded = self.encoder(without_padding(batch, field))
         return encoded.map(self.output)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -211,7 +201,7 @@ class AcousticModel(ReferenceModel):
         paths = logits.map(lambda values: values.argmax(1)).to("cpu").to_list()
         return [[label for label in path.unique_consecutive().tolist() if label < len(self.phones)] for path in paths]
 
-    def spell(self, sequences: list[list[int]]) -> list[list[str]]:
+    def labels_to_symbols(self, sequences: list[list[int]]) -> list[list[str]]:
         """The symbols of each sequence of labels."""
         return [[self.phones[label] for label in labels] for labels in sequences]
 
@@ -220,7 +210,8 @@ class AcousticModel(ReferenceModel):
         labels = [each.tolist() for each in without_padding(batch, "phonemes").to("cpu").to_list()]
         numbers = {symbol: number for number, symbol in enumerate(self.phones)}
         for row, text in enumerate(batch.get("text", ())):
-            if not numbers.keys() >= {*(symbols := split_symbols(text, self.alphabet.units))}:
+            symbols = split_symbols(text, self.alphabet.units)
+            if not set(symbols) <= numbers.keys():
                 labels[row] = [numbers.get(symbol, symbol) for symbol in symbols]
         return labels
 
@@ -256,37 +247,39 @@ class AcousticModel(ReferenceModel):
 
     def predict_step(self, batch: Batch) -> dict[str, Any]:
         labels = self.decode(self(batch))
-        return (
-            {"phones": self.spell(labels)} if self.alphabet.units == "symbols" else {"text": self.scores.texts(labels)}
-        )
+        if self.alphabet.units == "symbols":
+            return {"phones": self.labels_to_symbols(labels)}
+        return {"text": self.scores.texts(labels)}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         options = self.hparams
-        trained = dict(self.named_parameters())
-        groups: list[dict[str, Any]] = []
+        groups: list[dict[str, Any]] = [{"params": list(self.parameters())}]
         if (rate := options["encoder_learning_rate"]) is not None:
-            groups.append(
-                {"params": [trained.pop(name) for name in [*trained] if name.startswith("encoder.")], "lr": rate}
-            )
-        groups.insert(0, {"params": list(trained.values())})
+            of_encoder = [each for name, each in self.named_parameters() if name.startswith("encoder.")]
+            others = [each for name, each in self.named_parameters() if not name.startswith("encoder.")]
+            groups = [{"params": others}, {"params": of_encoder, "lr": rate}]
         optimizer = torch.optim.AdamW(groups, options["learning_rate"], weight_decay=options["weight_decay"])
         if options["schedule"] == "constant":
             return optimizer
         epochs = epochs_to_zero(self.attached_trainer)
+        # cosine_decay rounds differently, which would change the runs that are on record.
         cosine = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda epoch: (1 + math.cos(math.pi * min(epoch, epochs) / epochs)) / 2
         )
         return [optimizer], [cosine]
 
     def _rates(self, stage: str) -> dict[str, ErrorRate]:
-        kinds = {"": self.scores, **({"greedy_": self.greedy_scores} if self.active_decoder else {})}
-        return {f"{stage}/{kind}{name}": rate for kind, scores in kinds.items() for name, rate in scores.rates.items()}
+        rates = {f"{stage}/{name}": rate for name, rate in self.scores.rates.items()}
+        if self.active_decoder:
+            rates |= {f"{stage}/greedy_{name}": rate for name, rate in self.greedy_scores.rates.items()}
+        return rates
 
     def _log_intervals(self, stage: str) -> None:
         logger = None if stage == "test" else False  # they would crowd the learning curves
         for name, rate in self._rates(stage).items():
             if rate.update_called:
-                bounds = dict(zip((f"{name}_ci_low", f"{name}_ci_high"), rate.interval(), strict=True))
+                low, high = rate.interval()
+                bounds = {f"{name}_ci_low": low, f"{name}_ci_high": high}
                 self.log_dict(bounds, logger=logger, sync_dist=True, reduce_fx="max")  # equal on all ranks
 
 

@@ -1,6 +1,7 @@
 """Speech recognition with connectionist temporal classification."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,23 +28,11 @@ class SpeechCTC(AcousticModel):
     def losses(self, logits: Ragged, batch: Batch) -> Tensor:
         blank, labels = len(self.phones), without_padding(batch, "phonemes")
         known = Ragged(on_host(labels.values), (on_host(labels.offsets[0]),))  # CTC reads lengths on the host
-        num_frames, num_labels, (targets, real) = on_host(logits.offsets[0]).diff(), known.lengths, known.to_padded()
-        # A blank must part equal neighbours, so they need a frame more.
-        needed = num_labels + ((targets[:, 1:] == targets[:, :-1]) & real[:, 1:]).sum(1)
-        if ((targets < 0) | (targets >= blank)).any():
+        if ((known.values < 0) | (known.values >= blank)).any():
             raise ValueError(f"phonemes must be from 0 to {blank - 1}. Remove AddBoundaries, or what else shifts them.")
-        is_short = needed > num_frames
-        is_long = (num_frames * (2 * num_labels + 1) > MAX_SCORED_LATTICE) & ~is_short & (not self.training)
-        for row in (is_short | is_long).nonzero().flatten().tolist():
-            name = batch["id"][row] if "id" in batch else row
-            warnings.warn(
-                f"Utterance {name} has {num_frames[row]} frames, but CTC needs {needed[row]} for its labels, so it is "
-                "left out of the loss. Subsample less, or check its text."
-                if is_short[row]
-                else f"Utterance {name} is left out of the loss, which would take too much memory. Its errors count.",
-                stacklevel=1,
-            )
-        if not (kept := ~(is_short | is_long)).all():
+        num_frames, num_labels = on_host(logits.offsets[0]).diff(), known.lengths
+        kept = self._usable_utterances(num_frames, known, batch.get("id"))
+        if not kept.all():
             if not kept.any():
                 return logits.values[:0, 0].float()  # still a part of the graph, as DDP requires
             logits, labels = logits.select(kept), labels.select(kept)
@@ -53,3 +42,22 @@ class SpeechCTC(AcousticModel):
             log_probabilities, labels.values, num_frames, num_labels, blank, reduction="none"
         )
         return torch.div(losses, labels.lengths.clamp(min=1))
+
+    def _usable_utterances(self, num_frames: Tensor, labels: Ragged, ids: Sequence[str] | None) -> Tensor:
+        """A mask of the utterances that have a loss. It warns of each other one."""
+        targets, is_real = labels.to_padded()
+        # A blank must part equal neighbours, so they need a frame more.
+        needed = labels.lengths + ((targets[:, 1:] == targets[:, :-1]) & is_real[:, 1:]).sum(1)
+        usable = needed <= num_frames
+        if not self.training:
+            usable &= num_frames * (2 * labels.lengths + 1) <= MAX_SCORED_LATTICE
+        for row in (~usable).nonzero().flatten().tolist():
+            if needed[row] > num_frames[row]:
+                problem = (
+                    f"has {num_frames[row]} frames, but CTC needs {needed[row]} for its labels, so it is "
+                    "left out of the loss. Subsample less, or check its text."
+                )
+            else:
+                problem = "is left out of the loss, which would take too much memory. Its errors count."
+            warnings.warn(f"Utterance {row if ids is None else ids[row]} {problem}", stacklevel=1)
+        return usable

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 from torch import Tensor, nn
@@ -68,17 +68,18 @@ class ConvSpeechEncoder(nn.Module):
                 f"The {kind} encoder needs frames of [{4 if quaternion else 'channels'}, bins], but they have shape "
                 f"{list(frame_shape)}. Add {step} to the data's device_transforms."
             )
+        make_convolution = QuaternionConv2d if quaternion else nn.Conv2d
+        make_linear = QuaternionLinear if quaternion else nn.Linear
         self.convolutions = nn.ModuleList()
         for layer, (inputs, outputs) in enumerate(pairwise([frame_shape[0], *widths])):
-            convolution = (QuaternionConv2d if quaternion else nn.Conv2d)(inputs, outputs, _KERNEL, padding="same")
+            convolution = make_convolution(inputs, outputs, _KERNEL, padding="same")
             if not quaternion:  # PyTorch's default shrinks the signal at every layer, and a stack of ten barely learns
                 nn.init.kaiming_normal_(convolution.weight, a=0.25)
             last = nn.Dropout(dropout) if layer else nn.MaxPool2d((1, _POOLED_BINS), ceil_mode=True)
             self.convolutions.append(nn.Sequential(convolution, nn.PReLU(outputs), last))
         self.dense = nn.Sequential()
-        for inputs, outputs in pairwise([widths[-1] * -(-frame_shape[1] // _POOLED_BINS), *hidden_sizes]):
-            linear = (QuaternionLinear if quaternion else nn.Linear)(inputs, outputs)
-            self.dense.extend([linear, nn.PReLU(outputs), nn.Dropout(dropout)])
+        for inputs, outputs in pairwise([widths[-1] * ceil(frame_shape[1] / _POOLED_BINS), *hidden_sizes]):
+            self.dense.extend([make_linear(inputs, outputs), nn.PReLU(outputs), nn.Dropout(dropout)])
         self.output_size = hidden_sizes[-1]
 
     def forward(self, frames: Ragged, max_length: int | None = None) -> Ragged:

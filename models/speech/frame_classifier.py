@@ -55,7 +55,7 @@ class FrameClassifier(AcousticModel):
     def predict_step(self, batch: Batch) -> dict[str, Any]:
         logits: Ragged = self(batch)
         frames = [path.tolist() for path in logits.map(lambda values: values.argmax(1)).to("cpu").to_list()]
-        return {"phones": self.spell(self.decode(logits)), "frame_phones": self.spell(frames)}
+        return {"phones": self.labels_to_symbols(self.decode(logits)), "frame_phones": self.labels_to_symbols(frames)}
 
 
 def _labelled_frames(logits: Ragged, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, StepLR
 
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.quantization import BIAS, MINIMUM
@@ -18,17 +17,14 @@ from batchwell.errors.arguments import one_of
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
 from batchwell.models.layers.video_pooling import MaskedBatchNorm
+from batchwell.models.metrics.ranking import NAN_HAS_NO_RANK, best_classes
 from batchwell.models.metrics.segments import SegmentMetrics
-from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics, best_classes
+from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics
 from batchwell.models.modes import precise
-from batchwell.models.optimizers import RMSprop, warm_cosine
+from batchwell.models.video.inputs import dequantized, describe_meaning, feature_names
 from batchwell.models.video.mixup import mix_examples
-from batchwell.models.video.networks import (
-    NETWORKS,
-    OwnEncoderNetwork,
-    Widths,
-    dequantized,
-)
+from batchwell.models.video.networks import NETWORKS, make_network
+from batchwell.models.video.optimizer import check_optimizer_options, make_optimizer, make_schedules
 from batchwell.models.video.weights import (
     class_ids,
     name_own_features,
@@ -40,7 +36,7 @@ from batchwell.training.record import load_record, record_of
 
 Encoder = Literal["lstm", "attention_cluster", "nextvlad", "logistic", "moe", "attention"]
 
-_TRIAL_FRAMES = {"clips": 10, "segments": 5}
+_NEED_FRAMES = ("lstm", "attention_cluster", "nextvlad")
 
 
 class Predictions(dict[str, Any]):
@@ -124,17 +120,15 @@ class VideoClassifier(ReferenceModel):
         # A Path would make the checkpoint unloadable.
         eigen_file, start_from = (None if path is None else str(path) for path in (eigen_file, start_from))
         self.save_hyperparameters(ignore=["spec", "encoder"])
-        module = own_encoder.encoder_from(encoder)
-        saved = encoder if module is None else own_encoder.saved_form(module)
-        self.hparams["encoder"] = self._hparams_initial["encoder"] = saved
-        self._make_network = partial(self._own_network, module) if module is not None else self._named_network
+        module = own_encoder.resolve_encoder(self, encoder)
+        self._make_network = partial(make_network, module)  # as an attribute, its weights would be saved twice
         self._check_options(is_named=module is None)
         self._eigenvalues_missing = False
         self.class_table: dict[str, list[Any]] = {}
         self.use_spec(spec)
 
     def needs(self, spec: Spec) -> dict[str, Any]:
-        shapes = {name: self.field(spec, name)["shape"] for name in _features(spec)}
+        shapes = {name: self.field(spec, name)["shape"] for name in feature_names(spec)}
         if any(len(shape) < 2 for shape in shapes.values()) and self.hparams["encoder"] in _NEED_FRAMES:
             raise ValueError(
                 f"The {self.hparams['encoder']} encoder needs frames, but the data is video-level. "
@@ -153,7 +147,7 @@ class VideoClassifier(ReferenceModel):
     def build(self, spec: Spec) -> None:
         needs, options = self.needs(spec), self.hparams
         widths = {name: needs[f"{name} width"] for name in needs["features"]}
-        self.network: nn.Module = self._make_network(widths, needs["num_classes"], spec)
+        self.network: nn.Module = self._make_network(options, widths, needs["num_classes"], spec)
         if (prior := options["prior"]) is not None:
             if not isinstance(classifier := self.network.classifier, nn.Linear) or not 0 < prior < 1:
                 raise ValueError("prior must be between 0 and 1, and does not apply to the moe or attention encoder.")
@@ -162,14 +156,7 @@ class VideoClassifier(ReferenceModel):
         if self.monitor[0] in ("val/gap", "val/map"):
             self.monitor = ("val/gap" if needs["scores on"] == "videos" else "val/map", "max")
         if options["eigen_file"]:
-            if "rgb" not in widths:
-                raise ValueError(f"eigen_file undoes the whitening of rgb, but the features are {list(widths)}.")
-            # Lightning builds a model before it loads a checkpoint, so a missing file is an error only at first use.
-            given = Path(options["eigen_file"]).expanduser()
-            file = given if given.exists() else getattr(self._datamodule(), "data_dir", "") / given
-            self._eigenvalues_missing = not file.exists()
-            scale = torch.ones(widths["rgb"]) if self._eigenvalues_missing else unwhitening_scale(file, widths["rgb"])
-            self.register_buffer("rgb_scale", scale)
+            self._load_eigenvalues(widths)
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -177,7 +164,7 @@ class VideoClassifier(ReferenceModel):
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits, `[B, num_classes]`."""
-        inputs = self._inputs(batch)
+        inputs = self._prepare_inputs(batch)
         logits: Tensor = self.network(inputs)
         return logits
 
@@ -195,8 +182,10 @@ class VideoClassifier(ReferenceModel):
 
     def update_scores(self, metrics: Any, probabilities: Tensor, batch: Batch) -> None:
         """Adds a batch to what `new_metrics` gave."""
-        more = (batch["rated"], batch["index"]) if isinstance(metrics, SegmentMetrics) else ()
-        metrics.update(probabilities, batch["labels"], *more)
+        if isinstance(metrics, SegmentMetrics):
+            metrics.update(probabilities, batch["labels"], batch["rated"], batch["index"])
+        else:
+            metrics.update(probabilities, batch["labels"])
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -212,7 +201,7 @@ class VideoClassifier(ReferenceModel):
             checkpoint = read_checkpoint(source)
             # Version 0.2.0 did not say whose the features were, so only their names can be compared.
             saved = {"own_features": self.require_spec().get("own_features"), **checkpoint["batchwell"]["spec"]}
-            old, new = _meaning(saved), _meaning(self.require_spec())
+            old, new = describe_meaning(saved), describe_meaning(self.require_spec())
             if old != new:
                 raise ValueError(f"The model of start_from was trained on {old}, but the data has {new}.")
             weights = weights_for_classes(checkpoint, class_ids(self.require_spec()))
@@ -223,7 +212,7 @@ class VideoClassifier(ReferenceModel):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if self.hparams["mixup"]:
-            batch = mix_examples(batch, _features(self.require_spec()), self.hparams["mixup"])
+            batch = mix_examples(batch, feature_names(self.require_spec()), self.hparams["mixup"])
         logits = precise(self(batch))
         labels, rated = batch["labels"].to(logits.dtype), batch.get("rated")  # an unrated class is unknown, not absent
         loss = functional.binary_cross_entropy_with_logits(logits, labels, rated, reduction="sum") / len(labels)
@@ -249,55 +238,38 @@ class VideoClassifier(ReferenceModel):
         """Each example's `top_k` `classes`, best first, with their `scores` and, given a vocabulary, their `names`."""
         scores = self.probabilities(batch)
         if scores.isnan().any():
-            raise ValueError("The scores hold NaN, which has no rank. Training has probably diverged.")
-        places, ids = best_classes(scores, self.hparams["top_k"]), self.require_spec().get("class_ids")
-        columns = Predictions(
-            classes=places.new_tensor(ids)[places] if ids else places, scores=scores.gather(1, places)
-        )
+            raise ValueError(NAN_HAS_NO_RANK)
+        places = best_classes(scores, self.hparams["top_k"])
+        ids = self.require_spec().get("class_ids")
+        classes = places.new_tensor(ids)[places] if ids else places
+        columns = Predictions(classes=classes, scores=scores.gather(1, places))
         if names := self._class_names():
             columns["names"] = [[names[place] for place in row] for row in places.tolist()]
         columns.probabilities = scores
         return columns
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        options = self.hparams
-        last_decay = options["classifier_weight_decay"]
-        groups: dict[float, list[Tensor]] = {}
-        for name, weights in self.network.named_parameters():
-            decay = last_decay if last_decay is not None and name.startswith("classifier") else options["weight_decay"]
-            groups.setdefault(decay if weights.ndim > 1 else 0.0, []).append(weights)
-        optimizer = _OPTIMIZERS[options["optimizer"]](
-            [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()], options["learning_rate"]
-        )
-        schedules: list[Any] = []
-        if options["schedule"] == "cosine":
-            if not 0 < (total := self.trainer.estimated_stepping_batches) < math.inf:
-                raise ValueError("schedule='cosine' needs to know when training ends. Set max_epochs or max_steps.")
-            schedules.append({"scheduler": LambdaLR(optimizer, partial(warm_cosine, total=total)), "interval": "step"})
-        if steps := options["decay_every_steps"]:
-            schedules.append({"scheduler": StepLR(optimizer, steps, options["lr_decay"]), "interval": "step"})
-        if epochs := options["decay_at_epochs"]:
-            schedules.append({"scheduler": MultiStepLR(optimizer, epochs, options["lr_decay"]), "interval": "epoch"})
-        return [optimizer], schedules
+        optimizer = make_optimizer(self.network, self.hparams)
+        return [optimizer], make_schedules(self, optimizer)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         name_own_features(checkpoint)
         super().on_load_checkpoint(checkpoint)
         self._eigenvalues_missing = False
 
-    def _named_network(self, widths: Widths, num_classes: int, spec: Spec) -> Any:
-        make, names = NETWORKS[self.hparams["encoder"]]
-        return make(
-            widths, num_classes, **{name: self.hparams[name] for name in names if self.hparams[name] is not None}
-        )
+    def _load_eigenvalues(self, widths: dict[str, int]) -> None:
+        if "rgb" not in widths:
+            raise ValueError(f"eigen_file undoes the whitening of rgb, but the features are {list(widths)}.")
+        file = Path(self.hparams["eigen_file"]).expanduser()
+        if not file.exists():
+            file = getattr(self._datamodule(), "data_dir", "") / file
+        # Lightning builds a model before it loads a checkpoint, so a missing file is an error only at first use.
+        self._eigenvalues_missing = not file.exists()
+        scale = torch.ones(widths["rgb"]) if self._eigenvalues_missing else unwhitening_scale(file, widths["rgb"])
+        self.register_buffer("rgb_scale", scale)
 
-    def _own_network(self, encoder: nn.Module, widths: Widths, num_classes: int, spec: Spec) -> nn.Module:
-        is_video_level = len(spec["fields"][next(iter(widths))]["shape"]) < 2
-        usual_frames = spec.get("protocol", {}).get("num_segments") or _TRIAL_FRAMES.get(spec.get("task", ""), 100)
-        return OwnEncoderNetwork(encoder, widths, num_classes, 1 if is_video_level else usual_frames)
-
-    def _inputs(self, batch: Batch) -> Batch:
-        features = _features(self.require_spec())
+    def _prepare_inputs(self, batch: Batch) -> Batch:
+        features = feature_names(self.require_spec())
         if self._eigenvalues_missing:
             raise FileNotFoundError(
                 f"There is no eigen_file {self.hparams['eigen_file']}, here or in data_dir. YouTube-8M's eigenvals.npy "
@@ -305,11 +277,11 @@ class VideoClassifier(ReferenceModel):
             )
         inputs = {f"{name}_lengths": batch.get(f"{name}_lengths") for name in features}
         for name in features:
-            prepare, field = partial(self._floats, is_rgb=name == "rgb"), batch[name]
+            prepare, field = partial(self._to_floats, is_rgb=name == "rgb"), batch[name]
             inputs[name] = field.map(prepare) if isinstance(field, Ragged) else prepare(field)
         return inputs
 
-    def _floats(self, values: Tensor, *, is_rgb: bool) -> Tensor:
+    def _to_floats(self, values: Tensor, *, is_rgb: bool) -> Tensor:
         values = dequantized(values)
         if is_rgb and self.hparams["eigen_file"]:
             values = (values - (BIAS - MINIMUM)) * self.rgb_scale
@@ -321,44 +293,20 @@ class VideoClassifier(ReferenceModel):
     def _log_scores(self, split: str) -> None:
         metrics = self.metrics[split]
         assert isinstance(metrics, YouTube8MMetrics | SegmentMetrics)
+        main_score = self.monitor[0].removeprefix("val/")
         for name, value in metrics.compute().items():
             # Every rank has the same value already; "max" keeps it exact, where a mean might round.
-            self.log(f"{split}/{name}", value, prog_bar=name == self.monitor[0][4:], sync_dist=True, reduce_fx="max")
+            self.log(f"{split}/{name}", value, prog_bar=name == main_score, sync_dist=True, reduce_fx="max")
         metrics.reset()
 
     def _check_options(self, *, is_named: bool) -> None:
         options = self.hparams
-        sizes = NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))][1] if is_named else ()
-        one_of("optimizer", options["optimizer"], _OPTIMIZERS)
-        if one_of("schedule", options["schedule"], ("constant", "cosine")) == "cosine" and (
-            options["decay_every_steps"] or options["decay_at_epochs"]
-        ):
-            raise ValueError("schedule='cosine' replaces decay_every_steps and decay_at_epochs. Set them to null.")
+        sizes: tuple[str, ...] = ()
+        if is_named:
+            _, sizes = NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))]
+        check_optimizer_options(options)
         if not options["mixup"] >= 0:
             raise ValueError(f"mixup is {options['mixup']}; it must be at least 0.")
         for name in {"top_k", "decay_every_steps", *sizes} - {"dropout"}:
             if options[name] is not None and np.min(options[name]) < 1:
                 raise ValueError(f"{name} is {options[name]}; it must be at least 1.")
-
-
-_OPTIMIZERS: dict[str, Any] = {
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-    "rmsprop": RMSprop,
-}
-
-_NEED_FRAMES = ("lstm", "attention_cluster", "nextvlad")
-
-
-def _features(spec: Spec) -> list[str]:
-    """The fields that are inputs. Only other data than batchwell's, and version 0.1, leave them unnamed."""
-    return list(spec.get("features") or [name for name in ("rgb", "audio") if name in spec["fields"]] or ["rgb"])
-
-
-def _meaning(spec: Spec) -> str:
-    """What the inputs and the class numbers stand for."""
-    if spec.get("own_features"):
-        return f"your own features {_features(spec)} and classes"
-    is_2017 = spec.get("protocol", {}).get("release") == 2017
-    classes = "AudioSet's" if spec.get("task") == "clips" else f"YouTube-8M's {2017 if is_2017 else 2018}"
-    return f"the features {_features(spec)} and {classes} classes"

@@ -7,7 +7,7 @@ import torch
 from batchwell.batch.containers import Batch
 from batchwell.batch.devices import move
 from batchwell.models.modes import precise
-from batchwell.models.video.networks import dequantized, joined_frames
+from batchwell.models.video.inputs import dequantized, is_video_level, joined_frames
 
 
 def mix_examples(batch: Batch, features: Sequence[str], concentration: float) -> Batch:
@@ -24,6 +24,8 @@ def mix_examples(batch: Batch, features: Sequence[str], concentration: float) ->
         steps = torch.arange(frames.shape[1], device=frames.device) % lengths.roll(1)[:, None]
         others = frames.roll(1, 0).gather(1, steps[..., None].expand_as(frames))
         frames = frames.lerp(others, shares[..., None].to(frames.dtype))
-        is_vector = getattr(batch[name], "ndim", 0) == 2
-        mixed |= {name: frames[:, 0]} if is_vector else {name: frames, f"{name}_lengths": lengths}
+        if is_video_level(batch[name]):
+            mixed[name] = frames[:, 0]
+        else:
+            mixed |= {name: frames, f"{name}_lengths": lengths}
     return batch | mixed

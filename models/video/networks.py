@@ -11,8 +11,8 @@ from torch.nn import functional
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.frames import Frames, padded_size
 from batchwell.batch.offsets import length_mask
-from batchwell.batch.quantization import BIAS, SCALE
 from batchwell.models import own_encoder
+from batchwell.models.base import Spec
 from batchwell.models.layers.pooling import sequence_pool
 from batchwell.models.layers.video_pooling import (
     AttentionCluster,
@@ -21,9 +21,12 @@ from batchwell.models.layers.video_pooling import (
     MaskedBatchNorm,
     NeXtVLAD,
 )
+from batchwell.models.video.inputs import is_video_level, joined_frames
 
 Widths = Mapping[str, int]
 """The width of each feature that a network takes."""
+
+_USUAL_FRAMES = {"clips": 10, "segments": 5}
 
 
 class FrameNetwork(nn.Module):
@@ -205,16 +208,22 @@ NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 
 
-def dequantized(values: Tensor) -> Tensor:
-    """Bytes as the floats that they stand for. Floats stay as they are."""
-    return values.float().mul_(SCALE).add_(BIAS) if values.dtype == torch.uint8 else values
+def make_network(
+    encoder: nn.Module | None, options: Mapping[str, Any], widths: Widths, num_classes: int, spec: Spec
+) -> nn.Module:
+    """The network around a user's encoder or, without one, the network that the options name."""
+    if encoder is not None:
+        return OwnEncoderNetwork(encoder, widths, num_classes, _usual_length(spec, next(iter(widths))))
+    make, names = NETWORKS[options["encoder"]]
+    sizes = {name: options[name] for name in names if options[name] is not None}
+    network: nn.Module = make(widths, num_classes, **sizes)
+    return network
 
 
-def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """The features side by side, `[B, T, width]`, and their lengths. A video-level vector counts as one frame."""
-    vectors = {name: batch[name][:, None] for name in features if getattr(batch[name], "ndim", 0) == 2}
-    fields = [Frames(batch | vectors, name) for name in features]
-    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].lengths
+def _usual_length(spec: Spec, feature: str) -> int:
+    if len(spec["fields"][feature]["shape"]) < 2:
+        return 1
+    return spec.get("protocol", {}).get("num_segments") or _USUAL_FRAMES.get(spec.get("task", ""), 100)
 
 
 def _masked_mean(frames: Tensor, mask: Tensor) -> Tensor:
@@ -225,7 +234,7 @@ def _mean(batch: Batch, name: str) -> Any:
     field = batch[name]
     if isinstance(field, Ragged):
         return sequence_pool(field, "average")
-    if field.ndim == 2:  # video-level
+    if is_video_level(field):
         return field
     return _masked_mean(field, Frames(batch, name).mask())
 

@@ -12,7 +12,7 @@ import torch
 import batchwell
 from batchwell import models
 from batchwell.datamodules.loading import pipeline, sampler
-from batchwell.models.video import classifier as video_classifier
+from batchwell.models.video import optimizer as video_optimizer
 from batchwell.transforms import Noise
 from tests.release import cases, cases_0_2
 from tests.support.helpers import read_json_lines
@@ -73,7 +73,7 @@ def test_a_released_run_scores_and_predicts_the_same(run):
 def test_a_released_run_resumes_in_mid_epoch(run):
     # The pins were taken with torch's RMSprop, which was not the recipe's.
     released_rmsprop = partial(torch.optim.RMSprop, alpha=0.95, eps=1e-5, centered=True)
-    with mock.patch.dict(video_classifier._OPTIMIZERS, rmsprop=released_rmsprop):
+    with mock.patch.dict(video_optimizer._OPTIMIZERS, rmsprop=released_rmsprop):
         resumed, pinned = cases.resume_run(run.name), RESUMED[run.name]
     # A softmax ignores its scores' bias, so that gradient is only rounding, which differs between processors.
     weights = {name: values for name, values in pinned["weights"].items() if not name.endswith(".score.bias")}

@@ -13,7 +13,7 @@ from batchwell.datamodules import YouTube8MDataModule, YouTube8MSegmentsDataModu
 from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import SegmentMetrics
-from batchwell.models.metrics.segments import ClassRanking, index_of, ranking_keys
+from batchwell.models.metrics.ranking import ClassRanking, index_of, ranking_keys
 from batchwell.synthetic import write_youtube8m
 from tests.support.helpers import QUIET, quiet_trainer, read_json_lines, ready
 from tests.support.shards import GOLDEN, write_shard

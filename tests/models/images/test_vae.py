@@ -1,5 +1,6 @@
 import math
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,13 @@ from tests.support.helpers import quiet_trainer, ready
 from tests.support.numbers import Numbers
 
 IMAGE = torch.tensor([[1.0, 0, 1, 1]], dtype=torch.float64)
+
+
+def bound_from(model, images, noise, objective):
+    """The training bound with the given noise, `[B, k, latent units]`."""
+    model.objective, model.k = objective, noise.shape[1]
+    with patch.object(model, "draw_noise", return_value=noise.transpose(0, 1)):
+        return model(images)
 
 
 def spec(*shape):
@@ -38,13 +46,17 @@ def quadrature(num_axes, num_nodes):
 
 def exact_log_likelihood(model):
     noise, weights = quadrature(len(model.latent_sizes), 80)
-    return (Bernoulli(model.network.generate(noise)).log_prob(IMAGE).sum(-1).exp() @ weights).log().item()
+    return (
+        (Bernoulli(model.decode(model.sample_prior(noise)).flatten(1)).log_prob(IMAGE).sum(-1).exp() @ weights)
+        .log()
+        .item()
+    )
 
 
 def expected_bound(model, objective, k, num_nodes=14):
     layers = len(model.latent_sizes)
     noise, weights = quadrature(k * layers, num_nodes)
-    return model.network.bound(IMAGE.expand(len(noise), -1), noise.view(-1, k, layers), objective) @ weights
+    return bound_from(model, IMAGE.expand(len(noise), -1), noise.view(-1, k, layers), objective) @ weights
 
 
 @pytest.mark.parametrize("num_layers", [1, 2])
@@ -69,7 +81,7 @@ def test_dreg_has_the_expected_gradient_of_iwae_but_not_each_sample_of_it(num_la
     iwae, dreg = (gradient(expected_bound(model, name, k=2, num_nodes=20)) for name in ("iwae", "dreg"))
     torch.testing.assert_close(dreg, iwae, rtol=0, atol=2e-4)
     noise = torch.randn(1, 2, num_layers, dtype=torch.float64)
-    iwae, dreg = (model.network.bound(IMAGE, noise, name).sum() for name in ("iwae", "dreg"))
+    iwae, dreg = (bound_from(model, IMAGE, noise, name).sum() for name in ("iwae", "dreg"))
     assert dreg.item() == pytest.approx(iwae.item())
     assert (gradient(dreg) - gradient(iwae)).abs().max() > 0.05
 
@@ -204,7 +216,7 @@ def test_cuda_agrees_with_the_cpu(num_layers):
     model, x = VAE(num_layers=num_layers, spec=spec(784)), (torch.rand(6, 784) < 0.2).float()
     noise, results = torch.randn(6, 5, sum(model.latent_sizes)), []
     for device in ("cpu", "cuda"):
-        bound = model.to(device).network.bound(x.to(device), noise.to(device), "dreg")
+        bound = bound_from(model.to(device), x.to(device), noise.to(device), "dreg")
         gradients = torch.autograd.grad(bound.mean(), list(model.parameters()))
         results.append([bound, model.log_likelihood(x.to(device)), *gradients])
     torch.testing.assert_close(*results, check_device=False, rtol=1e-3, atol=1e-3)

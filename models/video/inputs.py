@@ -1,0 +1,44 @@
+"""The features that a video model takes: their names, their meaning and their values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from batchwell.batch.containers import Batch
+from batchwell.batch.frames import Frames
+from batchwell.batch.quantization import BIAS, SCALE
+from batchwell.models.base import Spec
+
+
+def feature_names(spec: Spec) -> list[str]:
+    """The fields that are inputs. Only other data than batchwell's, and version 0.1, leave them unnamed."""
+    if named := spec.get("features"):
+        return list(named)
+    return [name for name in ("rgb", "audio") if name in spec["fields"]] or ["rgb"]
+
+
+def describe_meaning(spec: Spec) -> str:
+    """What the inputs and the class numbers stand for."""
+    if spec.get("own_features"):
+        return f"your own features {feature_names(spec)} and classes"
+    release = 2017 if spec.get("protocol", {}).get("release") == 2017 else 2018
+    classes = "AudioSet's" if spec.get("task") == "clips" else f"YouTube-8M's {release}"
+    return f"the features {feature_names(spec)} and {classes} classes"
+
+
+def dequantized(values: Tensor) -> Tensor:
+    """Bytes as the floats that they stand for. Floats stay as they are."""
+    return values.float().mul_(SCALE).add_(BIAS) if values.dtype == torch.uint8 else values
+
+
+def is_video_level(field: object) -> bool:
+    """Whether a field has one vector for each video, and no frames."""
+    return isinstance(field, Tensor) and field.ndim == 2
+
+
+def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """The features side by side, `[B, T, width]`, and their lengths. A video-level vector counts as one frame."""
+    vectors = {name: batch[name][:, None] for name in features if is_video_level(batch[name])}
+    fields = [Frames(batch | vectors, name) for name in features]
+    return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].lengths
