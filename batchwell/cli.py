@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from batchwell.configs import shipped_configs
 from batchwell.saving.redaction import redact
@@ -66,21 +66,24 @@ def main(args: Sequence[str] | None = None) -> None:
             _fail("\n".join([f"{error}{caller}", *getattr(error, "__notes__", ())]))
 
 
+def help_header(command: str) -> dict[str, Any]:
+    """The arguments that give a command's parser its name and description."""
+    return {"prog": f"batchwell {command}", "description": COMMANDS[command][1]}
+
+
 def _help() -> str:
     commands = [f"  {name:<30}{summary}" for name, (_, summary) in COMMANDS.items()]
     configs = [
         f"  {name:<30}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}"
         for name, path in shipped_configs().items()
     ]
-    return "\n".join(
-        [
-            "usage: batchwell COMMAND --config NAME_OR_PATH [--data.OPTION VALUE] [--model.OPTION VALUE] ...",
-            *("", "commands:", *commands),
-            *("", "shipped configs:", *configs),
-            "",
-            "batchwell COMMAND --help lists a command's options. BATCHWELL_TRACEBACK=1 shows where an error arose.\n",
-        ]
-    )
+    sections = [
+        ["usage: batchwell COMMAND --config NAME_OR_PATH [--data.OPTION VALUE] [--model.OPTION VALUE] ..."],
+        ["commands:", *commands],
+        ["shipped configs:", *configs],
+        ["batchwell COMMAND --help lists a command's options. BATCHWELL_TRACEBACK=1 shows where an error arose.\n"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
@@ -90,7 +93,8 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "batchwell: warning: " * (record.levelno >= logging.WARNING) + str(redact(record.getMessage()))
+        prefix = "batchwell: warning: " if record.levelno >= logging.WARNING else ""
+        return f"{prefix}{redact(record.getMessage())}"
 
 
 @contextmanager

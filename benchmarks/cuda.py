@@ -20,8 +20,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.cli import main as batchwell
-from batchwell.commands.parsing import BatchwellCLI, split_configs
+from batchwell.commands.parsing import split_configs
 from batchwell.datamodules import YouTube8MDataModule, data_folder
+from batchwell.runs.parsing import BatchwellCLI
 from batchwell.synthetic import write_youtube8m
 from benchmarks.training import JOBS, quiet_trainer, write_corpora
 
@@ -62,7 +63,7 @@ def models(folder: Path, seconds: float, device: str) -> Rows:
     for done, (name, (corpus, _, batch_size)) in enumerate(JOBS.items()):
         flags = [f"--data.data_dir={folder / corpus}", f"--data.cache_dir={folder / 'cache'}"]
         flags += [f"--data.batch_size={128 if device == 'cuda' else batch_size}"] if batch_size else []
-        cli, clock = BatchwellCLI("fit", *split_configs(["--config", name, *flags])), _StepClock(device)
+        cli, clock = BatchwellCLI(*split_configs(["--config", name, *flags])), _StepClock(device)
         share = timedelta(seconds=max(deadline - time.monotonic(), 0) / (len(JOBS) - done))
         trainer = quiet_trainer(
             accelerator=device, max_epochs=10**6, max_time=share, min_steps=WARM_UP_STEPS + 2, callbacks=[clock]

@@ -13,9 +13,10 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.profilers import SimpleProfiler
 
 from batchwell.callbacks import ExactResume
-from batchwell.commands.parsing import BatchwellCLI, split_configs
+from batchwell.commands.parsing import split_configs
 from batchwell.datamodules import BinarizedMNISTDataModule, SlotDataModule
 from batchwell.models import VAE, SequenceClassifier
+from batchwell.runs.parsing import BatchwellCLI
 from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import Slot
 from benchmarks.harness import Side, Work, compare, table
@@ -53,7 +54,7 @@ def run(folder: Path) -> Iterator[str]:
     for name, (corpus, steps, batch_size) in JOBS.items():
         flags = [f"--data.data_dir={folder / corpus}", f"--data.cache_dir={folder / 'cache'}"]
         flags += [f"--data.batch_size={batch_size}"] if batch_size else []
-        cli = BatchwellCLI("fit", *split_configs(["--config", name, *flags]))
+        cli = BatchwellCLI(*split_configs(["--config", name, *flags]))
         title = f"`{name}`" + (f", batch {batch_size}" if batch_size else "")
         rows.append(_waiting(title, cli.model, cli.datamodule, steps))
     for encoder in ("conv", "lstm"):

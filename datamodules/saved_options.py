@@ -14,11 +14,12 @@ from lightning.pytorch import LightningDataModule
 
 from batchwell.saving.plain import is_sequence, to_plain
 from batchwell.saving.redaction import drop_hidden, redact
+from batchwell.saving.upgrades import upgrade_datamodule_state
 from batchwell.transforms.slot import Slot
 
 log = logging.getLogger(__name__)
 
-OPTIONS_VERSION = 1  # it rises when a default changes; version 0.2.0 saved none
+OPTIONS_VERSION = 1  # it rises when a default changes
 
 _TUNABLE = ("batch_size", "eval_batch_size", "max_frames")  # a Tuner or the user may set these after construction
 _SCALARS = (type(None), bool, int, float, str, np.generic, PurePath)
@@ -81,12 +82,13 @@ class SavesOptions(LightningDataModule):
         checkpoint = _load(checkpoint_path, map_location="cpu", weights_only=weights_only)
         if start is not None:
             checkpoint_path.seek(start)
-        state = checkpoint.get(cls.__qualname__, {})
-        version = state.get("options version", 0 if "options" in state else OPTIONS_VERSION)
+        state = upgrade_datamodule_state(checkpoint.get(cls.__qualname__, {}))
+        version = state.get("options version", OPTIONS_VERSION)
         if cls.CHECKPOINT_HYPER_PARAMS_KEY in checkpoint or hparams_file:  # a subclass uses Lightning's own way
             stored = {} if hparams_file else checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
             redacted = {name: value for name, value in stored.items() if drop_hidden(value)[1]}
-            state = {"options": redacted, "unsaved options": [*redacted.keys() - drop_hidden(redacted)[0].keys()]}
+            usable, _ = drop_hidden(redacted)
+            state = {"options": redacted, "unsaved options": [name for name in redacted if name not in usable]}
         elif "options" not in state:
             warnings.warn(
                 f"The checkpoint holds no options of a {cls.__name__}, so all that you do not pass are the defaults.",

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
@@ -13,6 +13,8 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor
 from torchmetrics import Metric
 
+from batchwell.errors.changes import describe_changes
+from batchwell.errors.hooks import refuse_removed_hooks
 from batchwell.saving.plain import without_numpy
 from batchwell.training.install import put_first, track_training
 from batchwell.training.record import forget_record, load_record, save_record
@@ -39,6 +41,7 @@ class ReferenceModel(LightningModule, ABC):
         option_readers: Pairs of methods, and the options or entries of `protocol` that they carry out. Those are not
             recorded for a subclass that replaces one of the methods.
         resolved_options: The values that options left at None have come to have.
+        removed_hooks: Methods that batchwell no longer calls, with what to use now. Defining one is an error.
     """
 
     monitor: tuple[str, Literal["min", "max"]]
@@ -46,6 +49,11 @@ class ReferenceModel(LightningModule, ABC):
     scoring_options: tuple[str, ...] = ()
     scoring_members: tuple[str, ...] = ()
     option_readers: OptionReaders = ()
+    removed_hooks: ClassVar[dict[str, str]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refuse_removed_hooks(cls)
 
     def __init__(self) -> None:
         super().__init__()
@@ -186,15 +194,9 @@ class ReferenceModel(LightningModule, ABC):
             return
         self.needs(datamodule.spec)  # data of another family is refused before it is shown this model's spec
         datamodule.use_saved_spec(spec)
-        wanted, found = self.needs(spec), self.needs(datamodule.spec)
-        changes = [
-            f"{name} {wanted.get(name)!s:.400}, but the data has {found.get(name)!s:.400}"
-            for name in {**wanted, **found}
-            if wanted.get(name) != found.get(name)
-        ]
-        if changes:
+        if changes := describe_changes(self.needs(spec), self.needs(datamodule.spec), max_chars=400):
             raise ValueError(
-                f"This {type(self).__name__} was built for {'; and for '.join(changes)}. "
+                f"This {type(self).__name__} was built for other data: {changes}. "
                 "Use the data options that it was trained with."
             )
 

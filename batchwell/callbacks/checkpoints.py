@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import operator
 import os
 import shutil
 from pathlib import Path
@@ -18,7 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from batchwell.callbacks.divergence import require_finite
 from batchwell.saving.redaction import drop_hidden, redact
 from batchwell.saving.whole_files import keep_copy
-from batchwell.training.checkpoint_files import is_runs_own, newest_checkpoint, requeue_checkpoints, saved_step
+from batchwell.training.checkpoint_files import CheckpointFiles, saved_step
 from batchwell.training.install import make_exact
 
 log = logging.getLogger(__name__)
@@ -30,13 +31,13 @@ class _RunCheckpoint(ModelCheckpoint):
     Once training has taken a step, the file of an earlier run, or of a later point of this one, is kept aside.
     """
 
-    _name: str
+    _file_name: str
 
     def __init__(self, dirpath: str | Path | None) -> None:
         super().__init__(dirpath, save_top_k=0, every_n_epochs=0)
         self._given_dirpath = self.dirpath
         self._first_step: int | None = None  # until training has passed it
-        self._find_files()
+        self._update_paths()
 
     @property
     def state_key(self) -> str:
@@ -50,15 +51,15 @@ class _RunCheckpoint(ModelCheckpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         make_exact(trainer)
-        self.dirpath = str(self._folder(trainer))
-        self._find_files()
+        self.dirpath = str(self._files(trainer).folder)
+        self._update_paths()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if self._first_step is not None and trainer.global_step > self._first_step:
-            self._make_way(trainer)
+            self._keep_earlier_files(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if isinstance(options := checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
@@ -68,63 +69,63 @@ class _RunCheckpoint(ModelCheckpoint):
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         # Lightning asks before `setup`, and would look in the logger's folder.
-        return {str(newest_checkpoint(self._folder(trainer), Path(trainer.default_root_dir)))}
+        return {str(self._files(trainer).newest())}
 
-    def _folder(self, trainer: Trainer) -> Path:
-        return Path(self._given_dirpath or Path(trainer.default_root_dir, "checkpoints"))
+    def _files(self, trainer: Trainer) -> CheckpointFiles:
+        return CheckpointFiles(trainer.default_root_dir, self._given_dirpath)
 
-    def _find_files(self) -> None:
-        best, last = (Path(self.dirpath or "", f"{name}.ckpt") for name in ("best", "last"))
+    def _path(self, trainer: Trainer) -> Path:
+        return self._files(trainer).folder / self._file_name
+
+    def _in_same_folder(self, trainer: Trainer) -> list["_RunCheckpoint"]:
+        """This callback and its partner."""
+        ours = (callback for callback in trainer.checkpoint_callbacks if isinstance(callback, _RunCheckpoint))
+        return [callback for callback in ours if callback._files(trainer).folder == self._files(trainer).folder]
+
+    def _update_paths(self) -> None:
+        best, last = (Path(self.dirpath or "", name) for name in ("best.ckpt", "last.ckpt"))
         self.best_model_path = str(best) if self.dirpath and best.exists() else ""
         self.last_model_path = str(last) if self.dirpath and last.exists() else ""
 
-    def _continues_run(self, trainer: Trainer) -> bool:
-        return is_runs_own(trainer.ckpt_path, self._folder(trainer), Path(trainer.default_root_dir))
-
-    def _make_way(self, trainer: Any) -> None:
+    def _keep_earlier_files(self, trainer: Any) -> None:
         """The first callback to get here keeps the files of both, before either is replaced."""
-        first_step, callbacks = self._first_step, _run_checkpoints(trainer, self._folder(trainer))
+        first_step, callbacks = self._first_step, self._in_same_folder(trainer)
         for callback in callbacks:
             callback._first_step = None
-        is_same_trainer = first_step and not trainer.ckpt_path
-        if first_step is None or is_same_trainer or not trainer.is_global_zero or trainer.fast_dev_run:
+        if first_step is None or not trainer.is_global_zero or trainer.fast_dev_run:
             return
-        folder, root, goes_back = self._folder(trainer), Path(trainer.default_root_dir), self._continues_run(trainer)
-        newest = newest_checkpoint(folder, root)
-        if goes_back and (not newest.exists() or (saved_step(newest) or 0) <= first_step):
+        if first_step > 0 and not trainer.ckpt_path:  # the same Trainer trains on
             return
-        names = [name for name in ("last", "best") if any(callback._name == name for callback in callbacks)]
-        # Left in place, these would outrank the checkpoints to come.
-        for path in requeue_checkpoints(root):
-            if not goes_back or (saved_step(path) or 0) > first_step:
-                folder.mkdir(parents=True, exist_ok=True)
-                keep_copy(moved := Path(shutil.move(path, folder / "requeue.ckpt")))
-                moved.unlink()
-        if paths := [path for name in names if (path := folder / f"{name}.ckpt").exists()]:
-            cause = f"The run goes back to {Path(trainer.ckpt_path).name}" if goes_back else "A new run starts"
-            kept = " and ".join(keep_copy(path).name for path in paths)
-            log.warning("%s. The checkpoints so far are kept as %s.", cause, kept)
-        for path in () if goes_back else paths:
-            path.unlink()
+        files, written = self._files(trainer), {callback._path(trainer) for callback in callbacks}
+        paths = [path for path in (files.last, files.best) if path in written and path.exists()]
+        if not files.includes(trainer.ckpt_path):
+            _move_requeued(files, files.requeued())
+            _keep_copies(paths, "A new run starts")
+            for path in paths:
+                path.unlink()
+        elif _is_past(files.newest(), first_step):
+            _move_requeued(files, [path for path in files.requeued() if _is_past(path, first_step)])
+            _keep_copies(paths, f"The run goes back to {Path(trainer.ckpt_path).name}")
         for callback in callbacks:
-            callback._find_files()
+            callback._update_paths()
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         require_finite(trainer)
-        self._make_way(trainer)
+        self._keep_earlier_files(trainer)
         strategy, usual = trainer.strategy, trainer.strategy.checkpoint_io
-        strategy.checkpoint_io = _WriteBeside() if type(usual) is TorchCheckpointIO else usual
+        strategy.checkpoint_io = _AtomicCheckpointIO() if type(usual) is TorchCheckpointIO else usual
         try:
-            trainer.save_checkpoint(self._folder(trainer) / f"{self._name}.ckpt", weights_only=False)
+            trainer.save_checkpoint(self._path(trainer), weights_only=False)
         finally:
             strategy.checkpoint_io = usual
-        for callback in _run_checkpoints(trainer, self._folder(trainer)):
-            callback._find_files()
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.save()  # a resume continues from here, so the logs must reach this far
-            logger.after_save_checkpoint(proxy(self))
+        for callback in self._in_same_folder(trainer):
+            callback._update_paths()
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.save()  # a resume continues from here, so the logs must reach this far
+                logger.after_save_checkpoint(proxy(self))
 
 
 class LastCheckpoint(_RunCheckpoint):
@@ -135,7 +136,7 @@ class LastCheckpoint(_RunCheckpoint):
         dirpath: The folder; by default `checkpoints` in the Trainer's `default_root_dir`.
     """
 
-    _name = "last"
+    _file_name = "last.ckpt"
 
     def __init__(self, every_n_steps: int = 500, dirpath: str | Path | None = None) -> None:
         super().__init__(dirpath)
@@ -173,14 +174,15 @@ class BestCheckpoint(_RunCheckpoint):
         dirpath: The folder; by default `checkpoints` in the Trainer's `default_root_dir`.
     """
 
-    _name = "best"
+    _file_name = "best.ckpt"
 
     def __init__(self, dirpath: str | Path | None = None) -> None:
         super().__init__(dirpath)
         self.best_score: float | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_same_run = self._continues_run(trainer) or (trainer.global_step > 0 and not trainer.ckpt_path)
+        is_same_trainer = trainer.global_step > 0 and not trainer.ckpt_path
+        is_same_run = is_same_trainer or self._files(trainer).includes(trainer.ckpt_path)
         if trainer.strategy.broadcast(not is_same_run or not self.best_model_path):
             self.best_score = None  # the score came with a checkpoint, but its best.ckpt is not here
 
@@ -189,8 +191,8 @@ class BestCheckpoint(_RunCheckpoint):
         if trainer.state.fn != "fit" or trainer.sanity_checking or name not in trainer.callback_metrics:
             return
         score: float = trainer.strategy.broadcast(trainer.callback_metrics[name].item())
-        best = self.best_score
-        if math.isfinite(score) and (best is None or (score < best if mode == "min" else score > best)):
+        is_better = operator.lt if mode == "min" else operator.gt
+        if math.isfinite(score) and (self.best_score is None or is_better(score, self.best_score)):
             self.best_score, self.best_model_score = score, torch.tensor(score)
             self._save(trainer)
 
@@ -202,12 +204,25 @@ class BestCheckpoint(_RunCheckpoint):
         self.best_model_score = None if self.best_score is None else torch.tensor(self.best_score)
 
 
-def _run_checkpoints(trainer: Trainer, folder: Path) -> list[_RunCheckpoint]:
-    ours = (callback for callback in trainer.checkpoint_callbacks if isinstance(callback, _RunCheckpoint))
-    return [callback for callback in ours if callback._folder(trainer) == folder]
+def _is_past(checkpoint: Path, step: int) -> bool:
+    return (saved_step(checkpoint) or 0) > step
 
 
-class _WriteBeside(TorchCheckpointIO):
+def _move_requeued(files: CheckpointFiles, paths: list[Path]) -> None:
+    """Left in place, these would outrank the checkpoints to come."""
+    for path in paths:
+        files.folder.mkdir(parents=True, exist_ok=True)
+        moved = Path(shutil.move(path, files.folder / "requeue.ckpt"))
+        keep_copy(moved)
+        moved.unlink()
+
+
+def _keep_copies(paths: list[Path], cause: str) -> None:
+    if kept := [keep_copy(path).name for path in paths]:
+        log.warning("%s. The checkpoints so far are kept as %s.", cause, " and ".join(kept))
+
+
+class _AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning stages a file in the system's temporary folder, which may be small, and from where a move is a copy."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:

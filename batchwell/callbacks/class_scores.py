@@ -2,11 +2,10 @@
 
 import csv
 import io
-from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from batchwell.runs.outputs import optional_output, write_output
+from batchwell.runs.outputs import optional_output, output_path, write_output
 from batchwell.runs.protocol import is_cut_short
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -30,7 +29,7 @@ class ClassScoreWriter(Callback):
             return
         text, rows = io.StringIO(), zip(*table.values(), strict=True)
         csv.writer(text, lineterminator="\n").writerows([table, *(map(_cell, row) for row in rows)])
-        path = Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "classes.csv")
+        path = output_path(self.path, trainer.default_root_dir, "classes.csv")
         is_trial = is_cut_short(trainer.test_dataloaders, trainer.num_test_batches)
         with optional_output("classes' scores"):
             path = write_output(path, [text.getvalue()], "scores", is_trial=is_trial, run=trainer.default_root_dir)

@@ -1,6 +1,7 @@
 """A picture of a run's learning curves."""
 
 import csv
+import math
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +29,7 @@ class CurveWriter(Callback):
         from matplotlib.figure import Figure
 
         columns = min(len(curves), _COLUMNS)
-        rows = -(-len(curves) // columns)
+        rows = math.ceil(len(curves) / columns)
         figure = Figure((4 * columns, 3 * rows), layout="constrained")
         for number, (name, points) in enumerate(sorted(curves.items()), start=1):
             axes = figure.add_subplot(rows, columns, number, xlabel="step")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.runs.outputs import optional_output, write_output
+from batchwell.runs.outputs import optional_output, output_path, write_output
 from batchwell.runs.protocol import is_cut_short
 from batchwell.scores.error_report import Comparison, error_report
 from batchwell.training.record import steps_of
@@ -58,9 +58,10 @@ class ErrorWriter(Callback):
             return
         is_trial = is_cut_short(trainer.test_dataloaders, trainer.num_test_batches)
         model = Path(trainer.ckpt_path).name if trainer.ckpt_path else "the model"
-        title = f"Errors of {model}, after {steps_of(pl_module):,} steps, on {'part of ' * is_trial}the test split"
+        scope = "part of the test split" if is_trial else "the test split"
+        title = f"Errors of {model}, after {steps_of(pl_module):,} steps, on {scope}"
         lines = chain([title], _rates(trainer.callback_metrics), error_report([comparison for _, comparison in rows]))
-        path = Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "errors.txt")
+        path = output_path(self.path, trainer.default_root_dir, "errors.txt")
         with optional_output("errors"):
             texts = (f"{line}\n" for line in lines)
             path = write_output(path, texts, "errors", is_trial=is_trial, run=trainer.default_root_dir)

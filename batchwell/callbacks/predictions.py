@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.batch.containers import Ragged, Sparse
-from batchwell.runs.outputs import write_output
+from batchwell.runs.outputs import output_path, write_output
 from batchwell.runs.protocol import is_cut_short
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class PredictionWriter(Callback):
         trainer.print(f"\nPredictions are in {path}")
 
     def _path(self, trainer: Trainer) -> Path:
-        return Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, self.file_name)
+        return output_path(self.path, trainer.default_root_dir, self.file_name)
 
 
 def _as_list(column: Any) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from batchwell.cli import COMMANDS
-from batchwell.commands.parsing import Parser
+from batchwell.cli import help_header
 from batchwell.datamodules.youtube8m.download import download_youtube8m
+from batchwell.runs.parsing import Parser
 from batchwell.synthetic.timit import write_timit
 from batchwell.synthetic.youtube8m import write_youtube8m
 
@@ -17,7 +17,7 @@ _DOWNLOADERS: dict[str, Callable[..., Path]] = {"youtube8m": download_youtube8m}
 
 def main(command: str, args: Sequence[str]) -> None:
     """Runs a corpus's function. Its arguments are the options."""
-    parser = Parser(prog=f"batchwell {command}", description=COMMANDS[command][1])
+    parser = Parser(**help_header(command))
     corpora = parser.add_subcommands(dest="corpus")
     functions = _DOWNLOADERS if command == "download" else _WRITERS
     for name, write in functions.items():
@@ -29,9 +29,8 @@ def main(command: str, args: Sequence[str]) -> None:
     arguments = config[config.corpus].as_dict()
     folder = functions[config.corpus](**arguments)
     print("The shards are there." if command == "download" else "Wrote a synthetic corpus.", "Try it:")
-    print(
-        f"  batchwell fit --config {_config_for(config.corpus, arguments)} --data.data_dir {shlex.quote(str(folder))}"
-    )
+    recipe = _config_for(config.corpus, arguments)
+    print(f"  batchwell fit --config {recipe} --data.data_dir {shlex.quote(str(folder))}")
 
 
 def _config_for(corpus: str, arguments: dict[str, Any]) -> str:

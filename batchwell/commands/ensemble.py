@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from tabulate import tabulate
 from tqdm.auto import tqdm
 
-from batchwell.cli import COMMANDS
-from batchwell.commands.trained import ModelCLI, move_model, parse_run_arguments
+from batchwell.commands.trained import model_parser, move_model, parse_run_arguments
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.options import Split
+from batchwell.errors.changes import describe_changes
 from batchwell.models.video.classifier import VideoClassifier
 from batchwell.models.video.weights import class_ids
 from batchwell.runs.protocol import model_protocol
-from batchwell.runs.run import RunFolder
-from batchwell.runs.settings import evaluation_configs
+from batchwell.runs.run import Run
 from batchwell.saving.whole_files import write_whole
 
 _OF_ONE_MODEL = ("parameters", "training", "training_steps")
@@ -33,24 +33,20 @@ class _Member(NamedTuple):
 
 def main(command: str, args: Sequence[str]) -> None:
     """Scores each run and their mean probabilities, in one pass. Each run reads the data with its own options."""
-    epilog = "Flags such as --data.data_dir override every run's config."
-    parser = argparse.ArgumentParser(f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog)
+    parser = model_parser(command, "--data.data_dir")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="The folders of two or more runs.")
     parser.add_argument("--split", choices=["val", "test"], default="test", help="By default test.")
     parser.add_argument("--ckpt_path", choices=["last", "best"], default="last", help="By default last.")
-    parser.add_argument("--device", help="Such as cpu or cuda:1; by default a GPU if there is one.")
     parser.add_argument("--output", type=Path, help="Also save the scores and their protocol as JSON.")
     options, flags = parse_run_arguments(parser, args)
     if len({run.expanduser().resolve() for run in options.runs}) < max(len(options.runs), 2):
         raise ValueError("ensemble takes two or more runs, each once.")
-    members = [_load(run, options, flags) for run in options.runs]
+    members = [_open_member(run, options, flags) for run in options.runs]
     scores = _scores(members, options.split)
     protocol = _protocol(members, options.split, scores)
 
-    width = max(map(len, scores)) + 2
-    print(f"{'':<{width}}" + "".join(f"{metric:>22}" for metric in scores["average"]))
-    for name, values in scores.items():
-        print(f"{name:<{width}}" + "".join(f"{value:>22.4f}" for value in values.values()))
+    rows = [{"": name, **values} for name, values in scores.items()]
+    print(tabulate(rows, headers="keys", tablefmt="plain", floatfmt=".4f", disable_numparse=[0]))
     for departure in protocol["departures"]:
         runs = [name for name, each in protocol["members"].items() if departure in each["departures"]]
         print(f"Not comparable with published scores ({', '.join(runs)}): {departure}")
@@ -60,23 +56,22 @@ def main(command: str, args: Sequence[str]) -> None:
             path.write_text(json.dumps(saved, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
-def _load(run: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Member:
-    if not (folder := RunFolder(run)).is_run():
-        raise FileNotFoundError(f"{run} is no run's folder.")
-    cli = ModelCLI("ensemble", evaluation_configs(folder, [], flags), flags)
-    model, data = cli.model, cli.datamodule
-    if not isinstance(model, VideoClassifier) or not isinstance(data, BaseDataModule):
-        raise TypeError(f"ensemble needs runs of a VideoClassifier, but {run} holds a {type(model).__name__}.")
-    path = folder.checkpoint_to_evaluate(options.ckpt_path)
-    checkpoint = torch.load(path, "cpu", weights_only=True)
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
-    move_model(model.eval(), options.device)
+def _open_member(folder: Path, options: argparse.Namespace, flags: Sequence[str]) -> _Member:
+    run = Run(folder)
+    if not run.exists():
+        raise FileNotFoundError(f"{folder} is no run's folder.")
+    model, data, checkpoint = run.load(VideoClassifier, "runs of a VideoClassifier", options.ckpt_path, flags)
+    if not isinstance(data, BaseDataModule):
+        raise TypeError(f"ensemble needs a batchwell datamodule, but {folder} has a {type(data).__name__}.")
+    move_model(model, options.device)
     data.prepare_split(options.split)
     data.setup("test" if options.split == "test" else "validate")
-    if model.needs(data.spec) != model.needs(model.require_spec()):
-        raise ValueError(f"The model of {run} was not trained on data of this kind. Use its own data options.")
-    return _Member(str(folder.path.absolute() if run.name == "average" else run), model, data, path)
+    if changes := describe_changes(model.needs(model.require_spec()), model.needs(data.spec), max_chars=400):
+        raise ValueError(
+            f"The model of {folder} was not trained on data of this kind: {changes}. Use its own data options."
+        )
+    name = folder if folder.name != "average" else run.path.absolute()  # the last row has that name
+    return _Member(str(name), model, data, checkpoint)
 
 
 @torch.inference_mode()

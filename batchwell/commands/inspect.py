@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jsonargparse import ActionYesNo
 from lightning.pytorch.cli import LightningArgumentParser
+from tabulate import tabulate
 
 from batchwell.batch.containers import Ragged
 from batchwell.commands.parsing import DataCLI, split_configs
@@ -18,7 +19,7 @@ from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example
 from batchwell.datamodules.options import Split
 from batchwell.errors.refusals import is_refusal, users_call
 from batchwell.kernels import describe_reader
-from batchwell.runs.run import RunFolder
+from batchwell.runs.choosing import choose_run
 from batchwell.saving.whole_files import write_whole
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def main(command: str, args: Sequence[str]) -> None:
     cli = InspectCLI(command, configs, flags)
     datamodule = cli.prepared_datamodule()
     split = next(iter(datamodule.datasets))
-    default_picture = RunFolder.from_arguments("fit", configs, flags).path / "pictures" / "batch.png"
+    default_picture = choose_run("fit", configs, flags).path / "pictures" / "batch.png"
     report = {
         "protocol": datamodule.spec["protocol"],
         "splits": {name: _describe_split(datamodule, name) for name in datamodule.datasets},
@@ -57,10 +58,11 @@ def _describe_split(datamodule: BaseDataModule, split: Split) -> dict[str, Any]:
     batches = [request.indices for request in datamodule.loader(split).sampler.requests(epoch=0)]
     described: dict[str, Any] = {"examples": datamodule.split_sizes[split], "batches": len(batches)}
     if lengths := _lengths(datamodule.dataset(split), batches):
-        served, padded = np.concatenate(lengths), sum(len(batch) * int(batch.max()) for batch in lengths)
-        summary = {"min": int(served.min()), "mean": float(served.mean()), "max": int(served.max())}
-        described["lengths"] = {**summary, "examples": len(served)}
-        described["padding_share"] = 1 - int(served.sum()) / padded if padded else 0.0
+        all_lengths = np.concatenate(lengths)
+        padded = sum(len(batch) * int(batch.max()) for batch in lengths)
+        summary = {"min": int(all_lengths.min()), "mean": float(all_lengths.mean()), "max": int(all_lengths.max())}
+        described["lengths"] = {**summary, "examples": len(all_lengths)}
+        described["padding_share"] = 1 - int(all_lengths.sum()) / padded if padded else 0.0
     return described
 
 
@@ -110,21 +112,28 @@ def _as_text(report: dict[str, Any]) -> str:
     protocol = dict(report["protocol"])
     departures, is_benchmark = protocol.pop("departures"), protocol.pop("benchmark")
     lines = [", ".join(f"{name}={value}" for name, value in protocol.items())]
-    lines += ["This is the benchmark's own data." if is_benchmark else "This is not the benchmark's own data:"]
-    lines += [*(f"  {departure}" for departure in departures), "", f"{'split':<9}{'examples':>11}{'batches':>10}"]
-    for name, split in report["splits"].items():
-        lines.append(f"{name:<9}{split['examples']:>11,}{split['batches']:>10,}")
-        if "lengths" in split:
-            lengths = "{min} to {max}, mean {mean:.1f}".format(**split["lengths"])
-            lines[-1] += f"   lengths {lengths}; {split['padding_share']:.1%} padding"
-            if (measured := split["lengths"]["examples"]) < split["examples"]:
-                lines[-1] += f" (in {measured:,} examples)"
-    width = max(map(len, report["fields"])) + 3
-    lines += ["", f"{'field':<{width}}{'dtype':<10}shape"]
-    for name, field in report["fields"].items():
-        shape = ", ".join(["B", *("T" if size is None else str(size) for size in field["shape"])])
-        form = f" {field['form']}" if field["form"] in ("ragged", "sparse") else ""
-        lines.append(f"{name:<{width}}{field['dtype']:<10}[{shape}]{form}")
+    lines.append("This is the benchmark's own data." if is_benchmark else "This is not the benchmark's own data:")
+    lines += [f"  {departure}" for departure in departures]
+    splits = [(name, each["examples"], each["batches"], _lengths_text(each)) for name, each in report["splits"].items()]
+    lines += ["", tabulate(splits, ["split", "examples", "batches", ""], tablefmt="plain", intfmt=",")]
+    fields = [(name, field["dtype"], _shape_text(field)) for name, field in report["fields"].items()]
+    lines += ["", tabulate(fields, ["field", "dtype", "shape"], tablefmt="plain", disable_numparse=True)]
     lines += ["", "The {split} loader gives {examples_per_second:,.0f} examples/s.".format(**report["loader"])]
-    lines += [f"Reader: {report['loader']['reader']}."]
-    return "\n".join([*lines, f"A picture of a batch is in {report['picture']}"] if report["picture"] else lines)
+    lines.append(f"Reader: {report['loader']['reader']}.")
+    if report["picture"]:
+        lines.append(f"A picture of a batch is in {report['picture']}")
+    return "\n".join(lines)
+
+
+def _lengths_text(split: dict[str, Any]) -> str:
+    if "lengths" not in split:
+        return ""
+    text = "lengths {min} to {max}, mean {mean:.1f}".format(**split["lengths"])
+    text += f"; {split['padding_share']:.1%} padding"
+    measured = split["lengths"]["examples"]
+    return f"{text} (in {measured:,} examples)" if measured < split["examples"] else text
+
+
+def _shape_text(field: dict[str, Any]) -> str:
+    shape = ", ".join(["B", *("T" if size is None else str(size) for size in field["shape"])])
+    return f"[{shape}] {field['form']}" if field["form"] in ("ragged", "sparse") else f"[{shape}]"

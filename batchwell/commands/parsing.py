@@ -1,182 +1,26 @@
-"""Reading a command's configs and flags, with LightningCLI."""
+"""Reading the arguments of the commands that take configs."""
 
 import argparse
-import json
-import logging
-import re
-import sys
-import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, cast, get_args
+from typing import Any
 
-from jsonargparse import ActionYesNo
-from jsonargparse.typing import PositiveInt
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
-from batchwell.cli import COMMANDS
-from batchwell.commands.launchers import launched_devices
+from batchwell.cli import help_header
 from batchwell.configs import shipped_configs
 from batchwell.datamodules.base import BaseDataModule
-from batchwell.runs.layers import Layer, read_settings
-from batchwell.runs.run import is_runs_config
-from batchwell.runs.safe_parts import only_safe_imports, unsafe_parts
-from batchwell.runs.saved_config import (
-    FLAGS_OF_ONE_CALL,
-    LEFT_TO_LAUNCHER,
-    as_yaml,
-    config_text,
-    read_config,
-)
-from batchwell.runs.trust import grant_trust, is_trusted
-from batchwell.saving.redaction import drop_hidden, redact
-
-log = logging.getLogger(__name__)
-
-TRUST_HELP = "Let a run's saved config build any class, now and later. That runs code."
-_HINT = (
-    "A command takes --config NAME_OR_PATH, then --data.OPTION, --model.OPTION or --trainer.OPTION. In a config, "
-    "data and model each have a class_path and init_args. See --help, --data.help CLASS and --model.help CLASS."
-)
-_BOOKKEEPING = re.compile(
-    "Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with given|Expected a path|.*'NoneType'>"
-    "|.*subclass of RandomTransform"
-)
-
-
-class Parser(LightningArgumentParser):
-    """A parser that reports a mistake without the screens of usage."""
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ValueError(message) from ex
-
-    def dump(self, *args: Any, **options: Any) -> str:
-        """What `--print_config` prints."""
-        if "format" in options or options.get("with_comments"):
-            return str(redact(super().dump(*args, **options)))
-        return config_text(self.settings(*args, **options))
-
-    def settings(self, *args: Any, **options: Any) -> dict[str, Any]:
-        """A parsed config as plain values."""
-        return dict(json.loads(super().dump(*args, format="json", **options)))
-
-    def instantiate_classes(self, *args: Any, **kwargs: Any) -> Any:
-        """Lets a constructor's error through. jsonargparse would bury its text among all the types that it tried."""
-        errors = []
-
-        def construct(kind: type, /, *arguments: Any, **options: Any) -> Any:
-            try:
-                return kind(*arguments, **options)
-            except Exception as error:
-                errors.append(error)
-                raise
-
-        self.add_instantiator(construct, object)
-        try:
-            return super().instantiate_classes(*args, **kwargs)
-        except ValueError:
-            if not errors:
-                raise
-        raise errors[-1]  # any earlier ones came from types that did not fit
-
-
-class BatchwellCLI(LightningCLI):
-    """Parses one command's arguments and instantiates its classes. Every command takes every config.
-
-    Args:
-        command: The command's name.
-        configs: Its configs, as files or parts of them; later ones win.
-        flags: Its other arguments.
-    """
-
-    def __init__(self, command: str, configs: Sequence[Path | Layer], flags: Sequence[str]) -> None:
-        self.command, self.flags = command, flags
-        for package in ("callbacks", "datamodules", "decoding", "models", "transforms"):
-            import_module(f"batchwell.{package}")  # a class is known by its short name only once it is imported
-        self._untrusted: list[Layer] = []
-        self._hidden: list[str] = []
-        texts = [self._config_argument(config) for config in configs]
-        # A user's own classes may lie in the working folder.
-        is_foreign = any(Path.cwd().is_relative_to(layer.path.resolve().parent) for layer in self._untrusted)
-        if not is_foreign and str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-            warnings.filterwarnings("ignore", category=DeprecationWarning)  # jsonargparse's, at calls by Lightning
-            super().__init__(
-                LightningModule,
-                LightningDataModule,
-                args=[*(f"--config={text}" for text in texts), *flags],
-                run=False,
-                subclass_mode_model=True,
-                subclass_mode_data=True,
-                save_config_callback=None,
-                seed_everything_default=0,  # a random seed would make a requeued job refuse its own checkpoint
-                auto_configure_optimizers=False,  # it needs the parameters before the data has sized them
-                load_from_checkpoint_support=False,  # it would tie checkpoints to class paths and to jsonargparse
-                parser_class=Parser,
-                parser_kwargs={"prog": f"batchwell {command}", "description": COMMANDS[command][1]},
-            )
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        for name in FLAGS_OF_ONE_CALL:  # a config that another command has printed may hold them
-            if not any(action.dest == name for action in parser._actions):
-                parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
-        for action in parser._actions:
-            # typing caches a union in the order that any library first wrote it, and 1 batch is not 1.0 of them.
-            if {*get_args(getattr(action, "_typehint", None))} == {int, float, type(None)}:
-                action._typehint = int | float | None  # type: ignore[attr-defined]
-            if action.dest in [f"trainer.{name}" for name in LEFT_TO_LAUNCHER]:
-                action.default = None
-        for layer in self._untrusted:
-            _require_safe(layer, parser)
-        try:
-            super().parse_arguments(parser, args)
-        except ValueError as error:  # shortened only here, since the parsers of classes nest their messages
-            raise ValueError(f"{_shorten_parser_error(str(error))}\n{_HINT}") from error
-        if self._hidden:
-            self._warn_of_missing_secrets(parser.parse_args(cast(list[str], args), defaults=False).as_dict())
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        launched = zip(LEFT_TO_LAUNCHER, launched_devices(), strict=True)
-        unset = {name: value for name, value in launched if self.config.trainer[name] is None}
-        return super().instantiate_trainer(**unset, **kwargs)
-
-    def _warn_of_missing_secrets(self, settings: dict[str, Any]) -> None:
-        given = drop_hidden(redact(settings))[1]
-        if missing := [name.replace("init_args.", "") for name in self._hidden if name not in given]:
-            log.warning("A config holds no secrets. %s must come from the environment or a flag.", ", ".join(missing))
-
-    def _config_argument(self, config: Path | Layer) -> str:
-        layer = config if isinstance(config, Layer) else Layer(config, read_settings(config), is_runs_config(config))
-        settings, hidden = drop_hidden(layer.settings)
-        self._hidden += hidden
-        if layer.is_saved:
-            settings = {name: value for name, value in settings.items() if name not in FLAGS_OF_ONE_CALL}
-            if "--trust" in self.flags:
-                grant_trust(layer.path.read_bytes())
-            elif not is_trusted(layer.path.read_bytes()):
-                self._untrusted.append(layer._replace(settings=settings))
-        is_whole = isinstance(config, Path) and not (hidden or layer.is_saved)
-        return str(config) if is_whole else as_yaml(settings)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
-        parser.add_argument(
-            "--checkpoint_every_n_steps",
-            type=PositiveInt,
-            default=500,
-            help="How often fit saves last.ckpt within an epoch.",
-        )
-        parser.add_argument(
-            "--tensorboard", action=ActionYesNo, nargs="?", help="Also log to TensorBoard, in the run's folder."
-        )
+from batchwell.runs.parsing import BatchwellCLI
+from batchwell.runs.saved_config import read_config
 
 
 class DataCLI(BatchwellCLI):
     """For commands that need only the datamodule."""
+
+    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str]) -> None:
+        self.command = command
+        super().__init__(configs, flags, **help_header(command))
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
@@ -201,41 +45,11 @@ class DataCLI(BatchwellCLI):
 
 
 def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """Parts the configs from the other flags, which win over them wherever they stand."""
+    """Separates the configs from the other flags, which win over them wherever they stand."""
     parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     known, flags = parser.parse_known_args(args)
     return [_config_path(name) for name in known.config], flags
-
-
-def _require_safe(layer: Layer, parser: LightningArgumentParser) -> None:
-    """Only parsing tells which texts name a class or a function, so that is done where it can import no other code."""
-    part = next(unsafe_parts(layer.settings), None)
-    if part is None:
-        try:
-            with only_safe_imports():
-                parsed = parser.parse_string(as_yaml(layer.settings), defaults=False, _skip_validation=True)
-            part = next(unsafe_parts(parsed), None)
-        except ValueError as error:
-            if not (denied := re.search("Importing '(.+?)' is not allowed", str(error))):
-                raise ValueError(f"{layer.path}: {_shorten_parser_error(str(error))}") from error
-            part = denied[1]
-    if part:
-        raise ValueError(
-            f"{layer.path} asks for {part}, which could run code or write files. If you wrote this config, or have "
-            "read it and trust it, add --trust once."
-        )
-
-
-def _shorten_parser_error(message: str) -> str:
-    """The option and the reasons, out of jsonargparse's account of every type that it tried."""
-    keys = re.findall(r'Parser key "([^"]+)"', message)
-    if not keys:
-        return message
-    lines = (line.strip().removeprefix("- ") for line in message.splitlines())
-    reasons = dict.fromkeys(line for line in lines if line and not _BOOKKEEPING.match(line))
-    reason = "; ".join(reasons).replace("Expected a dot import path string:", "There is no class named")
-    return f"{'.'.join(dict.fromkeys(keys))}: {reason}"
 
 
 def _config_path(name: str) -> Path:
@@ -246,5 +60,5 @@ def _config_path(name: str) -> Path:
         path /= "config.yaml"
     if not path.is_file():
         raise FileNotFoundError(f"{name} is neither a config file nor a shipped config: {', '.join(shipped)}.")
-    read_config(path)
+    read_config(path)  # so that a broken file is reported first
     return path

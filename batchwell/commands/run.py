@@ -1,6 +1,5 @@
 """The commands `fit`, `validate`, `test` and `predict`."""
 
-import argparse
 import logging
 import os
 import signal
@@ -27,25 +26,38 @@ from batchwell.callbacks.pictures import PictureWriter
 from batchwell.callbacks.predictions import PredictionWriter
 from batchwell.callbacks.progress import CalmProgressBar
 from batchwell.callbacks.results import ResultsWriter
-from batchwell.commands.parsing import BatchwellCLI, Parser, split_configs
+from batchwell.cli import help_header
+from batchwell.commands.parsing import split_configs
 from batchwell.errors.extras import import_extra
-from batchwell.runs.run import RunFolder, is_runs_config
-from batchwell.runs.saved_config import config_text, with_header
-from batchwell.runs.settings import evaluation_configs, sources_after_fit, training_configs
+from batchwell.runs.choosing import choose_run
+from batchwell.runs.layers import flag_value
+from batchwell.runs.parsing import BatchwellCLI, Parser
+from batchwell.runs.replacing import files_to_replace, keep_users_files, remove_files
+from batchwell.runs.resuming import training_configs
+from batchwell.runs.run import Run
+from batchwell.runs.saved_config import config_text, is_runs_config, with_header
 from batchwell.runs.trust import grant_trust
 from batchwell.training.checkpoint_files import saved_step
 from batchwell.training.internals.queries import start_afresh
 
 log = logging.getLogger(__name__)
 
+_WRITERS = (ResultsWriter, SettingsLogger, PictureWriter, CurveWriter, PredictionWriter, ErrorWriter, ClassScoreWriter)
+# The writers print the scores and save the predictions.
+_TRAINER_ARGUMENTS: dict[str, dict[str, bool]] = {
+    "fit": {},
+    "validate": {"verbose": False},
+    "test": {"verbose": False},
+    "predict": {"return_predictions": False},
+}
+
 
 def main(command: str, args: Sequence[str]) -> None:
     """Runs one of the Trainer's four jobs in a run folder."""
     configs, flags = split_configs(args)
-    folder = RunFolder.from_arguments(command, configs, flags)
-    cli = RunCLI(command, configs, flags, folder)
+    cli = RunCLI(command, configs, flags, choose_run(command, configs, flags))
     try:
-        cli.run()
+        cli.execute()
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
         log.warning("Stopped by SIGTERM.%s", " --ckpt_path last resumes the run." if command == "fit" else "")
         raise SystemExit(128 + signal.SIGTERM) from None
@@ -58,15 +70,17 @@ def main(command: str, args: Sequence[str]) -> None:
 class RunCLI(BatchwellCLI):
     """Adds the run folder, its logger and its callbacks to what the config asks for."""
 
-    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str], folder: RunFolder) -> None:
-        self.folder = folder
-        # Now, since the user may edit a config while a job is on its way to the first step.
-        self._sources = sources_after_fit(folder, configs, flags) if command == "fit" else {}
+    def __init__(self, command: str, configs: Sequence[Path], flags: Sequence[str], run: Run) -> None:
+        self.command, self.run = command, run
+        # The configs are noted now, since the user may edit one while a job is on its way to the first step.
+        if command == "fit":
+            layers, self._sources = training_configs(run, configs, flags)
+        else:
+            layers = run.evaluation_configs(configs, flags)
         self._own_configs = [
             path.read_bytes() for path in configs if path.name == "config.yaml" and not is_runs_config(path)
         ]
-        choose = training_configs if command == "fit" else evaluation_configs
-        super().__init__(command, choose(folder, configs, flags), flags)
+        super().__init__(layers, flags, **help_header(command))
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
@@ -79,84 +93,84 @@ class RunCLI(BatchwellCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config
         config.trainer.default_root_dir = None  # so that a copy of the saved config cannot lead back to this run
-        parser = argparse.ArgumentParser("batchwell", add_help=False)
-        parser.add_argument("--weights_only")
-        if not config.weights_only and parser.parse_known_args(self.flags)[0].weights_only is None:
+        if not config.weights_only and flag_value(self.flags, "--weights_only") is None:
             log.warning("A config cannot turn weights_only off. Only --weights_only false does.")
             config.weights_only = True
         if self.command == "fit":
-            self.checkpoint = self.folder.checkpoint_to_resume(config.ckpt_path)
+            self.checkpoint = self.run.checkpoint_to_resume(config.ckpt_path)
         else:
-            self.checkpoint = self.folder.checkpoint_to_evaluate(config.ckpt_path)
+            self.checkpoint = self.run.find_checkpoint(config.ckpt_path)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init.trainer
         given = _as_list(options.callbacks)
         given_types = {type(callback) for callback in given}
-        first, rest = ([each for each in part if type(each) not in given_types] for part in self._callbacks())
+        first: list[Callback] = [] if StopOnNaN in given_types else [StopOnNaN()]
+        rest = [each for each in self._later_callbacks() if type(each) not in given_types]
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
             first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
         kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
-        kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.folder.path)}
+        kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.run.path)}
         return super().instantiate_trainer(**kwargs)
 
-    def run(self) -> None:
+    def execute(self) -> None:
         """Runs the command."""
-        extra = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command, {"verbose": False})
-        writes_run = self.command == "fit" and not self.config.trainer.fast_dev_run  # a trial saves nothing
-        with self.folder.locked() if writes_run and self.trainer.is_global_zero else nullcontext():
-            if writes_run:
-                self._stale = self.folder.files_to_replace(self.checkpoint, overwrite=self.config.overwrite)
-            if self.checkpoint is None:
-                start_afresh(self.trainer)
-            getattr(self.trainer, self.command)(
-                self.model,
-                datamodule=self.datamodule,
-                ckpt_path=self.checkpoint,
-                weights_only=self.config.weights_only,
-                **extra,
-            )
-        if writes_run and not self._opening.is_done and not self.folder.config.exists():
-            log.warning(
-                "No step was left to take, so %s holds no run. Raise max_epochs or max_steps.", self.folder.path
-            )
+        if self.command != "fit" or self.config.trainer.fast_dev_run:  # a trial saves nothing
+            self._call_trainer()
+            return
+        with self.run.locked() if self.trainer.is_global_zero else nullcontext():
+            self._to_replace = files_to_replace(self.run, self.checkpoint, overwrite=self.config.overwrite)
+            self._call_trainer()
+        if not self._after_first_step.is_done and not self.run.config.exists():
+            log.warning("No step was left to take, so %s holds no run. Raise max_epochs or max_steps.", self.run.path)
 
-    def _callbacks(self) -> tuple[list[Callback], list[Callback]]:
-        """Those that go before the config's own, and those that go after."""
+    def _call_trainer(self) -> None:
+        if self.checkpoint is None:
+            start_afresh(self.trainer)
+        getattr(self.trainer, self.command)(
+            self.model,
+            datamodule=self.datamodule,
+            ckpt_path=self.checkpoint,
+            weights_only=self.config.weights_only,
+            **_TRAINER_ARGUMENTS[self.command],
+        )
+
+    def _later_callbacks(self) -> list[Callback]:
+        """Those that go after the config's own."""
         options = self.config.trainer
-        first: list[Callback] = [StopOnNaN()]
-        rest: list[Callback] = [ExactResume()]
+        callbacks: list[Callback] = [ExactResume()]
         if options.enable_checkpointing is not False:
-            rest += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
+            callbacks += [BestCheckpoint(), LastCheckpoint(self.config.checkpoint_every_n_steps)]
         if options.fast_dev_run:
-            return first, rest
+            return callbacks
         if self.command == "fit":
             assert isinstance(self.parser, Parser)
             text = with_header(config_text(self.parser.settings(self.config, skip_none=False, skip_validation=True)))
-            self._opening = _AfterFirstStep(lambda: self._open_folder(text))
-            rest.append(self._opening)
-        writers = [ResultsWriter(), SettingsLogger(), PictureWriter(), CurveWriter(), PredictionWriter(), ErrorWriter()]
-        return first, [*rest, *writers, ClassScoreWriter()]
+            self._after_first_step = _AfterFirstStep(lambda: self._take_over_folder(text))
+            callbacks.append(self._after_first_step)
+        return [*callbacks, *(writer() for writer in _WRITERS)]
 
-    def _open_folder(self, config: str) -> None:
+    def _take_over_folder(self, config: str) -> None:
         if self.trainer.local_rank == 0:  # nodes need not share a home folder
             for contents in (config.encode(), *self._own_configs):
                 grant_trust(contents)
         if self.trainer.is_global_zero:
-            self.folder.open(config, self._sources, self._stale)
+            keep_users_files(self.run, self._to_replace)
+            self.run.save_config(config, self._sources)
+            remove_files(self._to_replace)
 
     def _loggers(self) -> list[Logger]:
         loggers: list[Logger] = []
         if self.command == "fit" and self.config.trainer.logger is not False:
-            loggers.append(CSVLogger(self.folder.path, name="logs"))
-        is_read_only = self.folder.path.exists() and not os.access(self.folder.path, os.W_OK)
+            loggers.append(CSVLogger(self.run.path, name="logs"))
+        is_read_only = self.run.path.exists() and not os.access(self.run.path, os.W_OK)
         if self.config.tensorboard and self.command != "predict" and not is_read_only:
             import_extra("tensorboard", "tensorboard")
             # TensorBoard then hides what a killed run logged after the checkpoint that this one starts from.
             resumed: dict[str, Any] = {}
             if self.command == "fit" and self.checkpoint:
                 resumed["purge_step"] = saved_step(self.checkpoint)
-            loggers.append(TensorBoardLogger(self.folder.path, "tensorboard", "", default_hp_metric=False, **resumed))
+            loggers.append(TensorBoardLogger(self.run.path, "tensorboard", "", default_hp_metric=False, **resumed))
         return loggers
 
 
@@ -178,4 +192,6 @@ class _AfterFirstStep(Callback):
 
 
 def _as_list(option: Any) -> list[Any]:
-    return list(option) if isinstance(option, list | tuple) else [] if option in (None, True, False) else [option]
+    if isinstance(option, list | tuple):
+        return list(option)
+    return [] if option in (None, True, False) else [option]

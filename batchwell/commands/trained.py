@@ -1,38 +1,39 @@
-"""A run's trained model, for the commands that use one without a Trainer."""
+"""What the commands share that use a trained model without a Trainer."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch import LightningModule
 
-from batchwell.cli import COMMANDS
-from batchwell.commands.parsing import TRUST_HELP, BatchwellCLI
+from batchwell.cli import help_header
 from batchwell.models.speech.acoustic import AcousticModel
-from batchwell.runs.run import RunFolder
-from batchwell.runs.settings import evaluation_configs
-from batchwell.transcription.checkpoints import load_model
+from batchwell.runs.parsing import TRUST_HELP
+from batchwell.runs.run import Run, Trained
+from batchwell.transcription.recognizer import load_speech_model
 
 
-def run_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
-    """A parser of the run, its checkpoint and the device."""
-    epilog = f"Flags such as {example_flag} override the run's config."
-    parser = argparse.ArgumentParser(
-        f"batchwell {command}", description=COMMANDS[command][1], epilog=epilog, allow_abbrev=False
-    )
+def model_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
+    """A parser of `--device` and `--trust`."""
+    epilog = f"Flags such as {example_flag} override a run's config."
+    parser = argparse.ArgumentParser(**help_header(command), epilog=epilog, allow_abbrev=False)
+    parser.add_argument("--device", help="Such as cpu or cuda:1; by default a GPU if there is one.")
+    parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
+    return parser
+
+
+def speech_parser(command: str, example_flag: str) -> argparse.ArgumentParser:
+    """Also takes the run and its checkpoint, for `load_speech_run`."""
+    parser = model_parser(command, example_flag)
     parser.add_argument("run", type=Path, metavar="RUN", help="A run's folder or config, or a checkpoint.")
     parser.add_argument("--ckpt_path", default="last", help="last, best or a path; by default last.")
-    parser.add_argument("--device", help="Such as cpu or cuda:1; by default a GPU if there is one.")
     return parser
 
 
 def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own options, and the flags that are meant for the run's config."""
-    parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
     own, flags, pending = [], [], iter(args)
     for argument in pending:
         if argument.startswith(("--model.", "--data.")):
@@ -40,40 +41,44 @@ def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) ->
         else:
             own.append(argument)
     options = parser.parse_intermixed_args(own)
-    return options, [*flags, "--trust"] if options.trust else flags
+    if options.trust:
+        flags.append("--trust")
+    return options, flags
 
 
-class TrainedRun:
-    """Loads a speech model with its run's config or, from a checkpoint outside any run, without one.
+def load_speech_run(
+    options: argparse.Namespace, flags: Sequence[str], *, tuned: bool = True
+) -> tuple[Run | None, Trained[AcousticModel]]:
+    """Loads the model on its device. A checkpoint outside any run gives neither a run nor a datamodule."""
+    given = options.run.expanduser()
+    configs, ckpt_path = [], options.ckpt_path
+    if given.is_file() and given.suffix not in (".yaml", ".yml"):
+        run, ckpt_path = Run.of_checkpoint(given), str(given.absolute())
+    elif given.is_file():
+        run, configs = Run(given.parent), [given]
+    else:
+        run = Run(given)
 
-    Attributes:
-        folder: The run, if there is one.
-        datamodule: Its datamodule, not yet set up.
-        model: The model, in evaluation mode.
-    """
-
-    def __init__(self, command: str, options: argparse.Namespace, flags: Sequence[str], *, tuned: bool = True) -> None:
-        given = options.run.expanduser()
-        is_checkpoint = given.is_file() and given.suffix not in (".yaml", ".yml")
-        folder = RunFolder(
-            given.resolve().parent.parent if is_checkpoint else given.parent if given.is_file() else given
-        )
-        self.folder, self.datamodule, model = None, None, None
-        if folder.is_run():
-            configs = [given] if given.is_file() and not is_checkpoint else []
-            cli = ModelCLI(command, evaluation_configs(folder, configs, flags, tuned=tuned), flags)
-            self.folder, self.datamodule, model = folder, cli.datamodule, cli.model
-            if not isinstance(model, AcousticModel):
-                raise TypeError(f"{command} needs a speech model, but {folder.path} holds a {type(model).__name__}.")
-        elif not is_checkpoint:
-            raise FileNotFoundError(f"{given} is neither a run's folder nor a checkpoint. The run comes first.")
-        elif flags and flags != ["--trust"]:
+    if run is None:
+        if flags and flags != ["--trust"]:
             raise ValueError(f"{flags[0]} changes a run's config, but {given} lies in no run.")
-        checkpoint = given if is_checkpoint else folder.checkpoint_to_evaluate(options.ckpt_path)
-        self.model = load_model(checkpoint, model).eval()
-        if decoder := self.model.decoder:  # so that a fault in its files is met once, and before any audio is read
-            decoder(np.zeros((1, len(self.model.phones) + 1), np.float32), self.model.alphabet)
-        move_model(self.model, options.device)
+        trained = Trained(load_speech_model(given).eval(), None, given)
+    elif run.exists():
+        trained = run.load(
+            AcousticModel,  # type: ignore[type-abstract]
+            "a speech model",
+            ckpt_path,
+            flags,
+            configs=configs,
+            tuned=tuned,
+        )
+    else:
+        raise FileNotFoundError(f"{given} is neither a run's folder nor a checkpoint. The run comes first.")
+    model = trained.model
+    if model.decoder:  # so that a fault in its files is met once, and before any audio is read
+        model.decoder(np.zeros((1, len(model.phones) + 1), np.float32), model.alphabet)
+    move_model(model, options.device)
+    return run, trained
 
 
 def move_model(model: LightningModule, device: str | None) -> None:
@@ -82,17 +87,3 @@ def move_model(model: LightningModule, device: str | None) -> None:
         model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"Cannot use the device {device!r}: {error}") from None
-
-
-class ModelCLI(BatchwellCLI):
-    """For commands that need the model and the datamodule, but no Trainer."""
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
-        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
-        parser.add_argument("--trainer", type=Any, help=argparse.SUPPRESS)
-
-    def instantiate_classes(self) -> None:
-        self.config["trainer"] = None
-        made = self.parser.instantiate_classes(self.config)
-        self.model, self.datamodule = made["model"], made["data"]

@@ -4,18 +4,19 @@ import argparse
 import logging
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
+from batchwell.commands.trained import load_speech_run, parse_run_arguments, speech_parser
 from batchwell.datamodules.speech.recording import Recording
 from batchwell.runs.outputs import write_output
-from batchwell.transcription.formats import FORMATS, Timed
+from batchwell.transcription.formats import FORMATS, TimedTranscript
 from batchwell.transcription.inputs import find_recordings, transcript_files, transcript_of
-from batchwell.transcription.pieces import Pieces, Stretch, hear
+from batchwell.transcription.pieces import PieceSizes, Stretch, compute_log_probs
 from batchwell.transcription.recognizer import Recognizer
 from batchwell.transcription.timing import align, recognize
 
@@ -28,54 +29,39 @@ _MAX_PIECE_SECONDS = 600
 def main(command: str, args: Sequence[str]) -> None:
     """Writes each recording's tokens. One that fails is reported, and the others are still written."""
     options, flags = parse_run_arguments(_parser(command), args)
-    aligns, output = command == "align", options.output and options.output.expanduser()
-    kind = options.format or _FORMAT_OF_ENDING.get(output and output.suffix.lower(), "ctm" if aligns else "text")
-    if not (
-        1 <= options.piece_seconds <= _MAX_PIECE_SECONDS and 0 <= options.overlap_seconds <= options.piece_seconds / 2
-    ):
-        raise ValueError(
-            f"--piece_seconds must be from 1 to {_MAX_PIECE_SECONDS}, and --overlap_seconds at most half of it."
-        )
+    aligns = command == "align"
+    output = options.output.expanduser() if options.output else None
+    ending = output.suffix.lower() if output else ""
+    kind = options.format or _FORMAT_OF_ENDING.get(ending, "ctm" if aligns else "text")
+    sizes = _piece_sizes(options)
     recordings = _recordings(options, aligns)
-    is_folder = kind == "textgrid" and output and output.suffix.lower() != ".textgrid"
+    is_folder = kind == "textgrid" and output is not None and ending != ".textgrid"
     if kind == "textgrid" and len(recordings) > 1 and not is_folder:
         raise ValueError("A TextGrid holds one recording. Name a folder for them with --output.")
-    if output and (output.is_file() if is_folder else output.is_dir()):
-        raise ValueError(f"--output must name a {'folder' if is_folder else 'file'} here, and {output} is none.")
+    if output:
+        _check_output(output, is_folder, chain(options.audio, _input_files(recordings, aligns)))
 
-    audio = [Path(recording.clip.path) for recording in recordings]
-    inputs = (*options.audio, *audio, *(path for each in audio if aligns for path in transcript_files(each, True)))
-    if output and output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise ValueError(f"{output} is one of the inputs. Name another --output.")
-
-    run = TrainedRun(command, options, flags)
-    steps = (getattr(run.datamodule, name, None) for name in ("transforms", "device_transforms"))
-    sizes = Pieces(options.piece_seconds, options.overlap_seconds, options.batch_seconds)
+    _, (model, datamodule, _) = load_speech_run(options, flags)
+    transforms = (getattr(datamodule, name, None) for name in ("transforms", "device_transforms"))
     failed: list[Recording] = []
-    results = _results(Recognizer(run.model, *steps), recordings, sizes, aligns, failed)
-    if is_folder:
-        for timed in results:
-            write_output(
-                output / f"{_file_name(timed.recording.id)}.TextGrid", [FORMATS[kind](timed)], "times", is_trial=False
-            )
-    elif output and (output.is_file() or not output.exists()):
-        write_output(output.resolve(), map(FORMATS[kind], results), "transcripts", is_trial=False)
-    else:  # the terminal, a pipe or a device
-        with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as stream:
-            for timed in results:
-                tqdm.write(FORMATS[kind](timed), stream, end="")
+    transcripts = _transcripts(Recognizer(model, *transforms), recordings, sizes, aligns, failed)
+    if output and is_folder:
+        for each in transcripts:
+            write_output(output / f"{_file_name(each.recording.id)}.TextGrid", [FORMATS[kind](each)], "times")
+    else:
+        _write(map(FORMATS[kind], transcripts), output)
     if failed:
         raise ValueError(f"{len(failed)} of the {len(recordings)} recording(s) failed, as reported above.")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
-    parser, usual = run_parser(command, "--model.decoder"), Pieces()
+    parser, usual = speech_parser(command, "--model.decoder"), PieceSizes()
     parser.add_argument(
         "audio", nargs="+", type=Path, metavar="AUDIO", help="Audio files, folders, manifests or tables."
     )
     parser.add_argument("-o", "--output", type=Path, help="A file, or a folder for TextGrids; by default the terminal.")
     parser.add_argument("--format", type=str.lower, choices=FORMATS, help="By default that of the output's ending.")
-    parser.add_argument("--piece_seconds", type=float, default=usual.length, help="Longer audio is heard in pieces.")
+    parser.add_argument("--piece_seconds", type=float, default=usual.length, help="Longer audio is cut into pieces.")
     parser.add_argument("--overlap_seconds", type=float, default=usual.overlap, help="What neighbouring pieces share.")
     parser.add_argument("--batch_seconds", type=float, default=usual.per_batch, help="The padded audio in a batch.")
     if command == "align":
@@ -83,6 +69,39 @@ def _parser(command: str) -> argparse.ArgumentParser:
             "--text", help="The transcript of one file; by default a .lab, .txt or .phn file beside it."
         )
     return parser
+
+
+def _piece_sizes(options: argparse.Namespace) -> PieceSizes:
+    sizes = PieceSizes(options.piece_seconds, options.overlap_seconds, options.batch_seconds)
+    if not (1 <= sizes.length <= _MAX_PIECE_SECONDS and 0 <= sizes.overlap <= sizes.length / 2):
+        raise ValueError(
+            f"--piece_seconds must be from 1 to {_MAX_PIECE_SECONDS}, and --overlap_seconds at most half of it."
+        )
+    return sizes
+
+
+def _input_files(recordings: list[Recording], aligns: bool) -> Iterator[Path]:
+    for recording in recordings:
+        yield Path(recording.clip.path)
+        if aligns:
+            yield from transcript_files(Path(recording.clip.path), takes_phones=True)
+
+
+def _check_output(output: Path, is_folder: bool, inputs: Iterable[Path]) -> None:
+    is_wrong_kind = output.is_file() if is_folder else output.is_dir()
+    if is_wrong_kind:
+        raise ValueError(f"--output must name a {'folder' if is_folder else 'file'} here, and {output} is none.")
+    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is one of the inputs. Name another --output.")
+
+
+def _write(texts: Iterable[str], output: Path | None) -> None:
+    if output and (output.is_file() or not output.exists()):
+        write_output(output.resolve(), texts, "transcripts")
+        return
+    with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as stream:  # a pipe or a device
+        for text in texts:
+            tqdm.write(text, stream, end="")
 
 
 def _recordings(options: argparse.Namespace, aligns: bool) -> list[Recording]:
@@ -93,15 +112,15 @@ def _recordings(options: argparse.Namespace, aligns: bool) -> list[Recording]:
     return recordings if text is None else [recordings[0]._replace(text=text)]
 
 
-def _results(
-    recognizer: Recognizer, recordings: list[Recording], sizes: Pieces, aligns: bool, failed: list[Recording]
-) -> Iterator[Timed]:
+def _transcripts(
+    recognizer: Recognizer, recordings: list[Recording], sizes: PieceSizes, aligns: bool, failed: list[Recording]
+) -> Iterator[TimedTranscript]:
     tier = "phones" if recognizer.model.alphabet.units == "symbols" else "words"
     takes_phones = bool(recognizer.model.require_spec().get("phone_set"))
     seconds = 0.0
     with tqdm(total=len(recordings), unit="recording", leave=False, mininterval=1, miniters=0) as progress:
 
-        def watched(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
+        def with_progress(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
             nonlocal seconds
             for stretch in stretches:
                 seconds = float(stretch.edges[-1])
@@ -109,18 +128,18 @@ def _results(
                 progress.update(0)
                 yield stretch
 
-        for recording, stretches in hear(recognizer, recordings, sizes):
+        for recording, stretches in compute_log_probs(recognizer, recordings, sizes):
             try:
-                tokens = (
-                    align(recognizer, watched(stretches), transcript_of(recording, takes_phones=takes_phones))
-                    if aligns
-                    else recognize(recognizer, watched(stretches))
-                )
+                if aligns:
+                    text = transcript_of(recording, takes_phones=takes_phones)
+                    tokens = align(recognizer, with_progress(stretches), text)
+                else:
+                    tokens = recognize(recognizer, with_progress(stretches))
             except (OSError, ValueError) as error:
                 failed.append(recording)
                 log.error("Leaving out %s: %s", recording.place, error)
             else:
-                yield Timed(recording, seconds, tier, tokens)
+                yield TimedTranscript(recording, seconds, tier, tokens)
             progress.update()
 
 

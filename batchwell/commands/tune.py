@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from tqdm.auto import tqdm
 
-from batchwell.commands.trained import TrainedRun, parse_run_arguments, run_parser
+from batchwell.commands.trained import load_speech_run, parse_run_arguments, speech_parser
 from batchwell.datamodules.options import splits_of
 from batchwell.datamodules.speech.base import BaseSpeechDataModule
 from batchwell.decoding.beam_search import BeamSearch
@@ -29,16 +29,14 @@ from batchwell.training.record import steps_of
 def main(command: str, args: Sequence[str]) -> None:
     """Chooses a beam search's weights on the validation split, and saves it as the run's decoder."""
     options, flags = parse_run_arguments(_parser(command), args)
-    run = TrainedRun(command, options, flags, tuned=False)
-    model, datamodule = run.model, run.datamodule
-    if run.folder is None or not model.num_blanks or not isinstance(datamodule, BaseSpeechDataModule):
+    run, (model, datamodule, _) = load_speech_run(options, flags, tuned=False)
+    if run is None or not model.num_blanks or not isinstance(datamodule, BaseSpeechDataModule):
         raise ValueError("tune needs the folder of a run of SpeechCTC on one of batchwell's speech datamodules.")
-    if not os.access(run.folder.path, os.W_OK):
-        raise PermissionError(f"tune saves its decoder in {run.folder.path}, which is read-only. Tune a copy.")
-    usual_lexicon = (
-        "train" if model.alphabet.units == "characters" and options.language_model in ("train", "none") else "none"
-    )
-    sources = {"language_model": options.language_model, "lexicon": options.lexicon or usual_lexicon}
+    if not os.access(run.path, os.W_OK):
+        raise PermissionError(f"tune saves its decoder in {run.path}, which is read-only. Tune a copy.")
+    uses_training_words = model.alphabet.units == "characters" and options.language_model in ("train", "none")
+    default_lexicon = "train" if uses_training_words else "none"
+    sources = {"language_model": options.language_model, "lexicon": options.lexicon or default_lexicon}
     stage = "fit" if "train" in sources.values() else "validate"
     for split in splits_of(stage):
         datamodule.prepare_split(split)
@@ -54,17 +52,16 @@ def main(command: str, args: Sequence[str]) -> None:
         digests = [datamodule.split_digest(split) for split in datamodule.datasets]
         settings = {**search.protocol, "tuned_on": {"steps": steps_of(model), "splits": digests}}
         for name, path in files.items():
-            settings[name] = path and str(path.absolute())
+            settings[name] = str(path.absolute()) if path else None
             if path and path.parent == Path(scratch):
                 settings[name] = f"decoder/{path.name}"
-                text = path.read_text(encoding="utf-8")
-                write_output(run.folder.path / settings[name], [text], "estimates", is_trial=False, run=run.folder.path)
-    write_output(run.folder.decoder, [config_text(settings)], "settings", is_trial=False, run=run.folder.path)
-    print(f"Saved in {run.folder.decoder}. The run's commands now decode with it; --model.decoder null turns it off.")
+                write_output(run.path / settings[name], [path.read_text(encoding="utf-8")], "estimates", run=run.path)
+    write_output(run.decoder, [config_text(settings)], "settings", run=run.path)
+    print(f"Saved in {run.decoder}. The run's commands now decode with it; --model.decoder null turns it off.")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
-    parser, usual = run_parser(command, "--data.data_dir"), BeamSearch()
+    parser, usual = speech_parser(command, "--data.data_dir"), BeamSearch()
     parser.add_argument(
         "--language_model", default="train", help="An ARPA file, none, or train (the default) to estimate one."
     )
@@ -89,9 +86,8 @@ def _gather_files(
         sentences = ["".join(symbols).split() for symbols in sentences]
     if sources["lexicon"] == "train":
         files["lexicon"] = path = scratch / "lexicon.txt"
-        path.write_text(
-            "".join(f"{word}\n" for word in sorted({word for words in sentences for word in words})), encoding="utf-8"
-        )
+        training_words = sorted({word for sentence in sentences for word in sentence})
+        path.write_text("".join(f"{word}\n" for word in training_words), encoding="utf-8")
     if sources["language_model"] == "train":
         words = read_lexicon(files["lexicon"]) if files["lexicon"] else model.phones
         rule = model.alphabet.text_normalization
@@ -105,25 +101,23 @@ def _gather_files(
 def _choose_weights(search: BeamSearch, model: AcousticModel, datamodule: BaseSpeechDataModule) -> None:
     scores, greedy, references = [], [], []
     with torch.no_grad():
-        for batch in tqdm(datamodule.loader("val"), "Hearing the validation split", leave=False, mininterval=1):
+        for batch in tqdm(datamodule.loader("val"), "Scoring the validation split", leave=False, mininterval=1):
             logits = model(move_data_to_device(batch, model.device))
             scores += [each.float().log_softmax(1).numpy() for each in logits.to("cpu").to_list()]
             greedy += model.best_path(logits)
             references += model.references(batch)
 
-    def rate_of(hypotheses: list[list[int]], title: str) -> float:
+    def report_rate(hypotheses: list[list[int]], title: str) -> float:
         model.error_rate.reset()
         model.scores.update(hypotheses, references)
-        print(
-            f"{title:<45}val/{next(iter(model.scores.rates))} {(rate := float(model.error_rate.compute())):.2%}",
-            flush=True,
-        )
+        rate, name = float(model.error_rate.compute()), next(iter(model.scores.rates))
+        print(f"{title:<45}val/{name} {rate:.2%}", flush=True)
         return rate
 
     def decoded_rate(weight: float, bonus: float, prefix: str = "") -> float:
         search.lm_weight, search.insertion_bonus = weight, bonus
         hypotheses = [search(each, model.alphabet) for each in scores]
-        return rate_of(hypotheses, f"{prefix}lm_weight {weight:g}, insertion_bonus {bonus:g}")
+        return report_rate(hypotheses, f"{prefix}lm_weight {weight:g}, insertion_bonus {bonus:g}")
 
-    rate_of(greedy, "best path")
+    report_rate(greedy, "best path")
     decoded_rate(*best_weights(decoded_rate, has_language_model=search.language_model is not None), "Chosen: ")

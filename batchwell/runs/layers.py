@@ -1,6 +1,6 @@
-"""Settings from a file, and how they differ from what it said before."""
+"""The layers that a command's settings are made of: configs, parts of them, and flags."""
 
-import json
+import argparse
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from batchwell.runs.saved_config import FLAGS_OF_ONE_CALL, load_yaml, read_config
-from batchwell.saving.redaction import redact
+from batchwell.runs.saved_config import is_saved_config, load_yaml, read_config, with_public_paths
 
 Settings = dict[str, Any]
 
-_SECTIONS = ("model", "data", "trainer")
+SECTIONS = ("model", "data", "trainer")
 
 
 class Layer(NamedTuple):
@@ -30,56 +29,46 @@ class Layer(NamedTuple):
     is_saved: bool = False
 
 
+Config = Path | Layer  # a whole file, or settings that were taken from one
+
+
 def read_settings(path: Path) -> Settings:
-    """A config, with the sections that it keeps in files of their own."""
+    """A config in today's form, with the sections that it keeps in files of their own."""
+    return dict(with_public_paths(read_as_written(path)))
+
+
+def read_as_written(path: Path) -> Settings:
+    """The same, with its import paths left as they are."""
     settings = read_config(path)
-    for name in _SECTIONS:
-        # Unlike Path's, this function takes text that is too long for a name.
-        if isinstance(section := settings.get(name), str) and os.path.isfile(path.parent / section):  # noqa: PTH113
-            settings[name] = read_config(path.parent / section)
+    for name in SECTIONS:
+        if is_file_name(settings.get(name), path.parent):
+            settings[name] = read_config(path.parent / settings[name])
     return settings
 
 
-def as_recorded(path: Path) -> Settings:
-    """A config as a run remembers it, to tell later what has changed."""
-    return dict(json.loads(json.dumps(redact(read_settings(path)), default=str)))
+def is_file_name(value: object, folder: Path) -> bool:
+    """Whether a setting names a file, relative to `folder`."""
+    return isinstance(value, str) and os.path.isfile(folder / value)  # noqa: PTH113 (Path's fails on long text)
 
 
-def changes_since(recorded: Settings, path: Path) -> Layer:
-    """What a config says now and did not say to the run. That includes its secrets, which no run remembers."""
-    settings = read_settings(path)
-    of_call = {name: settings[name] for name in FLAGS_OF_ONE_CALL if name in settings}
-    return Layer(path, _changes(recorded, settings, path) | of_call)
+def may_be_saved(config: Path) -> bool:
+    """Whether `fit` may have written it. A stranger can remove the header, so the name counts too."""
+    return config.name == "config.yaml" or is_saved_config(config)
 
 
-def _changes(old: Settings, new: Settings, path: Path, place: str = "") -> Settings:
-    if removed := sorted(old.keys() - new.keys() - {*FLAGS_OF_ONE_CALL}):
-        raise ValueError(
-            f"{path} no longer sets {place}{removed[0]}, but the run took that from it and would keep it. "
-            "Write the value that you want."
-        )
-    changes = {}
-    for name, value in new.items():
-        before = old.get(name)
-        if name in old and json.loads(json.dumps(value, default=str)) == before:
-            continue
-        # jsonargparse merges these, and replaces any other mapping whole.
-        is_merged = isinstance(value, dict) and (name in (*_SECTIONS, "init_args") or "class_path" in value)
-        if is_merged and isinstance(before, dict) and before.get("class_path") == value.get("class_path"):
-            value = _changes(before, value, path, f"{place}{name}.")
-        changes[name] = value
-    return changes
+def with_caution(config: Config) -> Config:
+    """Marks a config that may be a stranger's, for the commands that are run on downloaded checkpoints."""
+    if isinstance(config, Path) and may_be_saved(config):
+        return Layer(config, read_settings(config), is_saved=True)
+    return config
 
 
-def single_values(settings: Settings, prefix: str = "") -> Settings:
-    """The options that have a number, text or the like, by the names of their flags."""
-    values: Settings = {}
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            values |= single_values(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        elif name != "class_path" and name not in FLAGS_OF_ONE_CALL and not isinstance(value, list):
-            values[f"{prefix}{name}"] = value
-    return values
+def flag_value(flags: Sequence[str], name: str) -> str | None:
+    """The text that one flag was last given, for decisions that come before the real parser."""
+    parser = argparse.ArgumentParser("batchwell", add_help=False)
+    parser.add_argument(name, dest="value")
+    value: str | None = parser.parse_known_args(flags)[0].value
+    return value
 
 
 def without_appended(settings: Settings, flags: Sequence[str]) -> Settings:
@@ -88,8 +77,9 @@ def without_appended(settings: Settings, flags: Sequence[str]) -> Settings:
         option, equals, text = flag.partition("=")
         if option.startswith("--") and option.endswith("+"):
             with suppress(yaml.YAMLError):  # the real parser reports it
-                appended = load_yaml(text if equals else following)
-                for item in appended if isinstance(appended, list) else [appended]:
+                appended = with_public_paths(load_yaml(text if equals else following))
+                items = appended if isinstance(appended, list) else [appended]
+                for item in items:
                     _remove_last(_list_at(settings, option[2:-1]), item)
     return settings
 
@@ -106,6 +96,7 @@ def _remove_last(items: list[Any], appended: Any) -> None:
         return str(item.get("class_path") if isinstance(item, dict) else item).rpartition(".")[2]
 
     for place, item in reversed(list(enumerate(items))):
-        if class_name(item) == class_name(appended) if isinstance(item, dict) else item == appended:
+        is_same = class_name(item) == class_name(appended) if isinstance(item, dict) else item == appended
+        if is_same:
             del items[place]
             return

@@ -1,121 +1,88 @@
-"""A run's folder: which one a command means, and what it holds."""
+"""A run: its folder, config and checkpoints, and the model and data that they describe."""
 
-import argparse
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
-import yaml
 from filelock import FileLock, Timeout
 
-from batchwell.runs.layers import Settings
-from batchwell.runs.outputs import RECORD_OF_OUTPUTS, is_output
-from batchwell.runs.saved_config import is_saved_config, is_unedited, read_config
+from batchwell.runs.layers import Config, Layer, read_settings, with_caution, without_appended
+from batchwell.runs.parsing import ModelCLI
+from batchwell.runs.safe_parts import unsafe_parts
+from batchwell.runs.saved_config import is_run_folder, is_saved_config, is_unedited, read_config, with_public_paths
+from batchwell.runs.sources import Sources, is_shipped, later_changes
+from batchwell.runs.weights import Model, load_weights
 from batchwell.saving.whole_files import keep_copy, write_whole
-from batchwell.training.checkpoint_files import is_runs_own, newest_checkpoint, requeue_checkpoints, saved_step
+from batchwell.training.checkpoint_files import CheckpointFiles, read_checkpoint, saved_step
 
 log = logging.getLogger(__name__)
 
-RUNS = Path("runs")
 
-_KEPT = ("", ".previous", ".previous-[0-9]*")
-# Every run writes these.
-_STATE = (
-    *(f"checkpoints/{name}{kind}.ckpt" for name in ("last", "best", "requeue") for kind in _KEPT),
-    *("checkpoints/.last.partial", "checkpoints/.best.partial", "hpc_ckpt_[0-9]*.ckpt"),
-    *("logs/version_*/metrics.csv", "logs/version_*/hparams.yaml"),
-    *("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "results.json", RECORD_OF_OUTPUTS),
-)
-_PICTURES = ("pictures/samples.png", "pictures/reconstructions.png", "pictures/curves.png")
-# A file of one of these names may be the user's.
-_OUTPUTS = (
-    *_PICTURES,
-    *(
-        name.format(kind)
-        for name in ("predictions{}.jsonl", "submission{}.csv", "errors{}.txt", "classes{}.csv", "decoder{}.yaml")
-        for kind in (*_KEPT, ".trial")
-    ),
-    *(name.format(kind) for name in ("decoder/lm{}.arpa", "decoder/lexicon{}.txt") for kind in _KEPT),
-)
+class Trained(NamedTuple, Generic[Model]):
+    """A model with the weights of `checkpoint`, and its run's datamodule, which is not yet set up."""
+
+    model: Model
+    datamodule: Any
+    checkpoint: Path
 
 
-class RunFolder:
-    """The files of one run."""
+class Run:
+    """The files of one run, which need not exist yet."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.decoder = self.path / "decoder.yaml"
-        self.checkpoints = self.path / "checkpoints"
-        self._record_of_sources = self.path / ".sources.json"
+        self.checkpoints = CheckpointFiles(self.path)
+        self._sources = self.path / ".sources.json"
 
     @classmethod
-    def from_arguments(cls, command: str, configs: Sequence[Path], flags: Sequence[str]) -> "RunFolder":
-        """The folder that a flag names, else the run of the checkpoint or config, else one named after the config."""
-        parser = argparse.ArgumentParser("batchwell", add_help=False)
-        parser.add_argument("--trainer.default_root_dir", dest="folders", action="append", default=[])
-        parser.add_argument("--trainer", dest="folders", action="append", type=lambda text: _root_in(text, Path()))
-        parser.add_argument("--ckpt_path")
-        given = parser.parse_known_args(flags)[0]
-        if named := [folder for folder in given.folders if folder not in (None, "", "null")]:
-            return cls(named[-1])
-        if command != "fit" and Path(given.ckpt_path or "").suffix and (run := cls.of_checkpoint(given.ckpt_path)):
-            return run
-        for config in reversed(configs):
-            home, settings = cls(config.parent), read_config(config)
-            root = settings.get("trainer.default_root_dir") or _root_in(settings.get("trainer"), config.parent)
-            if home.config == config and (home.is_run() or (root is None and is_unedited(config))):
-                return home
-            if root is not None:
-                if command == "fit" and is_saved_config(config) and cls(root).is_run():
-                    _mind_copied_config(config, root, flags)
-                return cls(root)
-        if configs or command == "fit" or any(flag.startswith(("-h", "--help", "--print_config")) for flag in flags):
-            return cls(RUNS / (configs[0].stem if configs else "default"))
-        runs = sorted(str(config.parent) for config in RUNS.glob("*/config.yaml"))
-        if len(runs) != 1:
-            found = f"{RUNS}/ holds {', '.join(runs)}" if runs else f"there is none in {RUNS}/; batchwell fit makes one"
-            raise ValueError(f"Say which run to {command}, with --config RUN/config.yaml ({found}).")
-        return cls(runs[0])
-
-    @classmethod
-    def of_checkpoint(cls, checkpoint: str | Path) -> "RunFolder | None":
+    def of_checkpoint(cls, checkpoint: str | Path) -> "Run | None":
         """The run that a checkpoint lies in, if any."""
         path = Path(checkpoint).expanduser().resolve()
         run = cls(path.parent if path.name.startswith("hpc_ckpt_") else path.parent.parent)
-        return run if run.is_run() else None
+        return run if run.exists() else None
 
-    def is_run(self) -> bool:
+    def exists(self) -> bool:
         """Whether `fit` has run here."""
-        if is_saved_config(self.config):
-            return any((self.path / name).exists() for name in ("checkpoints", "logs", "results.json"))
-        return self.config.is_file() and any(self._checkpoint_path(name).exists() for name in ("last", "best"))
+        return is_run_folder(self.path)
 
-    def has_users_config(self) -> bool:
-        """An edited copy of a saved config is the user's too, unless it has its run beside it."""
-        if not self.config.exists() or is_unedited(self.config):
-            return False
-        return not (is_saved_config(self.config) and self.is_run())
+    def load(
+        self,
+        kind: type[Model],
+        kind_name: str,
+        ckpt_path: str,
+        flags: Sequence[str],
+        *,
+        configs: Sequence[Path] = (),
+        tuned: bool = True,
+    ) -> Trained[Model]:
+        """The run's model, in evaluation mode, and its datamodule.
 
-    def has_as_config(self, config: Path) -> bool:
-        """Whether that file is the folder's `config.yaml`."""
-        return self.config.exists() and config.samefile(self.config)
+        Args:
+            kind: The class that the model must be an instance of.
+            kind_name: What an error calls that, such as "a speech model".
+            ckpt_path: `last`, `best` or a path.
+            flags: Such as `--data.data_dir=DIR`. They override every config.
+            configs: Further configs, which override the run's.
+            tuned: Whether the model gets the decoder that `tune` saved.
+        """
+        cli = ModelCLI(self.evaluation_configs(configs, flags, tuned=tuned), flags)
+        if not isinstance(cli.model, kind):
+            raise TypeError(f"This command needs {kind_name}, but {self.path} holds a {type(cli.model).__name__}.")
+        path = self.find_checkpoint(ckpt_path)
+        load_weights(cli.model, read_checkpoint(path, "Set --ckpt_path to another."))
+        return Trained(cli.model.eval(), cli.datamodule, path)
 
-    def has_as_checkpoint(self, checkpoint: Path | None) -> bool:
-        """Whether training from it continues this run."""
-        return is_runs_own(checkpoint, self.checkpoints, self.path)
-
-    def sources(self) -> dict[str, Settings] | None:
-        """The configs that the run's settings came from, as they were then. Runs of 0.2 and earlier have no record."""
-        return read_config(self._record_of_sources) if self._record_of_sources.is_file() else None
-
-    def checkpoint_to_evaluate(self, ckpt_path: str | None) -> Path:
+    def find_checkpoint(self, ckpt_path: str | None) -> Path:
         """The checkpoint of that name or path; by default the run's last."""
-        path = self._checkpoint_path(ckpt_path or "last")
+        if not ckpt_path or ckpt_path == "last":
+            path = self.checkpoints.newest()
+        else:
+            path = self.checkpoints.best if ckpt_path == "best" else Path(ckpt_path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no checkpoint {path}. Run batchwell fit first, or set --ckpt_path.")
         if saved_step(path) is None:
@@ -124,55 +91,53 @@ class RunFolder:
 
     def checkpoint_to_resume(self, ckpt_path: str | None) -> Path | None:
         """The checkpoint that `fit` starts from, if any."""
-        if ckpt_path == "last" and not self._checkpoint_path("last").exists():
+        if ckpt_path == "last" and not self.checkpoints.newest().exists():
             # A run can be killed between its first best.ckpt and its first last.ckpt.
-            ckpt_path = "best" if (self.checkpoints / "best.ckpt").exists() else None
-        return self.checkpoint_to_evaluate(ckpt_path) if ckpt_path else None
+            ckpt_path = "best" if self.checkpoints.best.exists() else None
+        return self.find_checkpoint(ckpt_path) if ckpt_path else None
 
-    def files_to_replace(self, checkpoint: Path | None, *, overwrite: bool) -> list[Path]:
-        """What a new run removes of an earlier one. It refuses to lose that run unasked, or a file of the user's."""
-        if self.has_as_checkpoint(checkpoint):
-            return []
-        if self.has_users_config():
-            raise FileExistsError(
-                f"{self.config} is your own file, and fit would save the run's settings in its place. "
-                "Rename it, or name another folder with --trainer.default_root_dir."
-            )
-        if not overwrite and (any(self.checkpoints.glob("[!.]*.ckpt")) or requeue_checkpoints(self.path)):
-            raise FileExistsError(
-                f"{self.path} holds the checkpoints of an earlier run. Resume it with --ckpt_path last, "
-                "replace it with --overwrite, or name another folder with --trainer.default_root_dir."
-            )
-        if not (overwrite and self.config.exists()):  # without a config there was no run, and the files are not ours
-            return []
-        state, outputs = ([path for name in names for path in self.path.glob(name)] for names in (_STATE, _OUTPUTS))
-        written = [path for path in outputs if path.is_file() and is_output(path, self.path)]
-        if others := sorted(str(path.relative_to(self.path)) for path in {*outputs} - {*written}):
-            log.warning("These files are kept, since the earlier run is not known to have written them: %s.", others)
-        return [*state, *written, *([self.decoder] if self.decoder in outputs else [])]
+    def has_users_config(self) -> bool:
+        """An edited copy of a saved config is the user's too, unless it has its run beside it."""
+        if not self.config.exists() or is_unedited(self.config):
+            return False
+        return not (is_saved_config(self.config) and self.exists())
 
-    def open(self, config_text: str, sources: dict[str, Settings] | None, stale: Sequence[Path]) -> None:
-        """Makes way for a `fit` that has taken its first step, and saves its config."""
-        is_new_run = bool(stale) or not self.config.exists()
-        for picture in (self.path / name for name in _PICTURES if is_new_run):
-            if picture.is_file() and not is_output(picture, self.path):
-                keep_copy(picture)
+    def other_configs(self, configs: Sequence[Path]) -> list[Path]:
+        """Those that are not the run's own `config.yaml`."""
+        return [config for config in configs if not (self.config.exists() and config.samefile(self.config))]
+
+    def sources(self) -> Sources | None:
+        """The configs that the run's settings came from, as they were then. Runs of 0.2 and earlier have no record."""
+        return with_public_paths(read_config(self._sources)) if self._sources.is_file() else None
+
+    def saved_settings(self, flags: Sequence[str]) -> Layer:
+        """The run's config, ready for these flags to follow it."""
+        return Layer(self.config, without_appended(read_settings(self.config), flags), is_saved=True)
+
+    def later_settings(self, configs: Sequence[Path]) -> list[Config]:
+        """What these configs say that they have not already said to the run."""
+        return later_changes(self.sources() or {}, self.other_configs(configs))
+
+    def evaluation_configs(self, configs: Sequence[Path], flags: Sequence[str], *, tuned: bool = True) -> list[Config]:
+        """The run's saved config, which stands in for any shipped one; its decoder; what else the configs say."""
+        if not self.config.is_file():
+            return [with_caution(config) for config in configs]
+        decoder = [self._decoder_settings()] if tuned and self.decoder.is_file() else []
+        later = self.later_settings([config for config in configs if not is_shipped(config)])
+        return [self.saved_settings(flags), *decoder, *map(with_caution, later)]
+
+    def save_config(self, text: str, sources: Sources | None) -> None:
+        """Saves the settings of a `fit`, and the configs that they came from. No text of the user's is lost."""
         if self.has_users_config():
             log.warning("%s is your own file, so the settings of this fit are not saved there.", self.config)
-        else:
-            if self.config.exists() and not is_unedited(self.config):
-                log.warning("%s may hold your edits, and is kept as %s.", self.config, keep_copy(self.config).name)
-            with write_whole(self.config) as partial:
-                partial.write_text(config_text, encoding="utf-8")
-            if sources is not None:
-                with write_whole(self._record_of_sources) as partial:
-                    partial.write_text(json.dumps(sources), encoding="utf-8")
-        if self.decoder in stale and not is_output(self.decoder, self.path):
-            keep_copy(self.decoder)  # it cannot stay, since the new run would decode with it
-        for path in stale:
-            path.unlink(missing_ok=True)
-            with suppress(OSError):
-                path.parent.rmdir()  # only if it is empty
+            return
+        if self.config.exists() and not is_unedited(self.config):
+            log.warning("%s may hold your edits, and is kept as %s.", self.config, keep_copy(self.config).name)
+        with write_whole(self.config) as partial:
+            partial.write_text(text, encoding="utf-8")
+        if sources is not None:
+            with write_whole(self._sources) as partial:
+                partial.write_text(json.dumps(sources), encoding="utf-8")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -196,31 +161,13 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()  # only if the run wrote nothing
 
-    def _checkpoint_path(self, name: str) -> Path:
-        if name == "last":
-            return newest_checkpoint(self.checkpoints, self.path)
-        return self.checkpoints / "best.ckpt" if name == "best" else Path(name).expanduser()
-
-
-def is_runs_config(config: Path) -> bool:
-    """Whether `fit` seems to have written it. A stranger can remove the header, so a run beside it counts too."""
-    home = RunFolder(config.parent)
-    return is_saved_config(config) or (home.has_as_config(config) and home.is_run())
-
-
-def _root_in(trainer: Any, folder: Path) -> str | None:
-    """The `default_root_dir` of Trainer settings: a mapping, its text, or a file that is relative to `folder`."""
-    if isinstance(trainer, str):
-        is_file = os.path.isfile(folder / trainer)  # noqa: PTH113 (unlike Path's, it takes text too long for a name)
-        with suppress(yaml.YAMLError):  # the real parser reports it
-            trainer = read_config(folder / trainer) if is_file else yaml.safe_load(trainer)
-    root = trainer.get("default_root_dir") if isinstance(trainer, dict) else None
-    return str(root) if root else None
-
-
-def _mind_copied_config(config: Path, root: str, flags: Sequence[str]) -> None:
-    """Version 0.1 saved the folder in a run's config, so a copy of one still leads there."""
-    problem = f"{config} is a copy of a run's config, and its default_root_dir names the run in {root}."
-    if any(flag.startswith("--overwrite") for flag in flags):
-        raise FileExistsError(f"{problem} Say which folder to overwrite with --trainer.default_root_dir.")
-    log.warning("%s Set --trainer.default_root_dir to train elsewhere.", problem)
+    def _decoder_settings(self) -> Layer:
+        """What `tune` saved. Its relative paths start from the run, which may have moved."""
+        options = read_config(self.decoder)
+        if part := next(unsafe_parts(options), None):
+            raise ValueError(f"{self.decoder} asks for {part}, but may only hold a beam search's plain options.")
+        for name in ("language_model", "lexicon"):
+            file = options.get(name)
+            options[name] = str(self.path / Path(str(file)).expanduser()) if file else file
+        decoder = {"class_path": "batchwell.decoding.BeamSearch", "init_args": options}
+        return Layer(self.decoder, {"model": {"init_args": {"decoder": decoder}}})

@@ -2,6 +2,8 @@
 
 import re
 import zlib
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,10 @@ from jsonargparse import get_loader
 
 from batchwell.datamodules.formats.text import open_file
 from batchwell.saving.redaction import redact
+from batchwell.saving.upgrades import is_saved_config_of_0_1, shorten_import_paths
+from batchwell.training.checkpoint_files import CheckpointFiles
 
+_PUBLIC_PACKAGES = ("callbacks", "datamodules", "decoding", "models", "models.layers", "models.metrics", "transforms")
 _SAVED_HEADER = "# The settings of this run, written by batchwell fit."
 FLAGS_OF_ONE_CALL = ("ckpt_path", "overwrite", "weights_only", "trust", "json", "picture")
 LEFT_TO_LAUNCHER = ("devices", "num_nodes")  # the Trainer's options that are None unless the user sets them
@@ -30,10 +35,23 @@ _Dumper.add_implicit_resolver(
 def config_text(settings: dict[str, Any]) -> str:
     """Settings as YAML for a file: without secrets, and without what holds for only one call."""
     kept = {name: value for name, value in redact(settings).items() if name not in FLAGS_OF_ONE_CALL}
+    trainer = kept.get("trainer")
     for name in LEFT_TO_LAUNCHER:
-        if isinstance(trainer := kept.get("trainer"), dict) and trainer.get(name) is None:
+        if isinstance(trainer, dict) and trainer.get(name) is None:
             trainer.pop(name, None)
-    return as_yaml(kept)
+    return as_yaml(with_public_paths(kept))
+
+
+def with_public_paths(value: Any) -> Any:
+    """Settings or flags, with each of batchwell's public classes and functions under its public import path."""
+    return shorten_import_paths(value, import_public_names())
+
+
+@cache
+def import_public_names() -> dict[str, str]:
+    """Imports what a config may name, and returns the import path of each."""
+    packages = [import_module(f"batchwell.{name}") for name in _PUBLIC_PACKAGES]
+    return {name: f"{package.__name__}.{name}" for package in packages for name in package.__all__}
 
 
 def as_yaml(settings: dict[str, Any]) -> str:
@@ -66,9 +84,20 @@ def is_saved_config(path: Path) -> bool:
     if not path.is_file():
         return False
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    # Version 0.1 wrote Lightning's header, as its --print_config did, which also printed the flags of one call.
-    is_early = text.startswith("# lightning.pytorch==") and "\ncheckpoint_every_n_steps:" in text
-    return _SAVED_HEADER in text or (is_early and "\nckpt_path:" not in text)
+    return _SAVED_HEADER in text or is_saved_config_of_0_1(text)
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether `fit` has run there. A stranger can remove the config's header, so a checkpoint beside it counts too."""
+    config, checkpoints = folder / "config.yaml", CheckpointFiles(folder)
+    if is_saved_config(config):
+        return any((folder / name).exists() for name in ("checkpoints", "logs", "results.json"))
+    return config.is_file() and (checkpoints.newest().exists() or checkpoints.best.exists())
+
+
+def is_runs_config(path: Path) -> bool:
+    """Whether `fit` seems to have written this file, by its text or by the run around it."""
+    return is_saved_config(path) or (is_run_folder(path.parent) and path.samefile(path.parent / "config.yaml"))
 
 
 def is_unedited(path: Path) -> bool:

@@ -4,7 +4,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 
@@ -24,7 +24,8 @@ def write_whole(path: str | Path) -> Iterator[Path]:
 
 def keep_copy(path: Path) -> Path:
     """Copies a file that is about to be replaced to `NAME.previous`, or `NAME.previous-2` and so on."""
-    names = (path.with_suffix(f".previous{f'-{number}' if number > 1 else ''}{path.suffix}") for number in count(1))
+    endings = chain([".previous"], (f".previous-{number}" for number in count(2)))
+    names = (path.with_suffix(ending + path.suffix) for ending in endings)
     kept = next(name for name in names if not name.exists())
     with write_whole(kept) as partial:
         shutil.copyfile(path, partial)

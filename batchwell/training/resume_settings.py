@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from torch.optim.lr_scheduler import LambdaLR
 
+from batchwell.errors.changes import describe_changes
 from batchwell.saving.plain import without_numpy
 from batchwell.training.internals.counters import Counters
 from batchwell.training.record import record_of
@@ -51,8 +52,9 @@ class ResumeSettings(Callback):
         self._now = now
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for config in trainer.lr_scheduler_configs if trainer.ckpt_path else ():
-            _follow_new_formula(config.scheduler)
+        if trainer.ckpt_path:
+            for config in trainer.lr_scheduler_configs:
+                _follow_new_formula(config.scheduler)
         groups = [(optimizer, row) for optimizer in trainer.optimizers for row in range(len(optimizer.param_groups))]
         for number, name, old, new in self._changes:
             optimizer, row = groups[number]
@@ -105,31 +107,33 @@ def _settings(state: dict[str, Any], skipped: set[str] = _NO_SETTINGS) -> dict[s
     for name, value in without_numpy(dict(state)).items():
         value = sorted(value) if name == "milestones" else value
         items = value if isinstance(value, list | tuple) else [value]
-        if (
-            name not in skipped
-            and not name.startswith("_")
-            and all(type(item) in (bool, int, float, str) for item in items)
-        ):
+        is_plain = all(type(item) in (bool, int, float, str) for item in items)
+        if is_plain and name not in skipped and not name.startswith("_"):
             settings[name] = tuple(value) if isinstance(value, list) else value
     return settings
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[tuple[int, str, Any, Any]]:
-    shapes = {"optimizer": "optimizers", "learning rate schedule": "schedules"}
-    fixed = {name: (saved[key], now[key]) for name, key in shapes.items()}
-    fixed["number of parameter groups"] = (len(saved["groups"]), len(now["groups"]))
-    for name, (old, new) in fixed.items():
-        if old != new:
-            raise ValueError(
-                f"Cannot resume: the {name} was {old} and is now {new}. Restore the old setting, or start a new run "
-                "from these weights, as load_from_checkpoint gives them."
-            )
+    """Each changed setting, with its parameter group and both values. A change that cannot be applied is refused."""
+    if changes := describe_changes(_fixed_parts(saved), _fixed_parts(now)):
+        raise ValueError(
+            f"Cannot resume: {changes}. Restore the old setting, or start a new run from these weights, as "
+            "load_from_checkpoint gives them."
+        )
     return [
         (number, name, old[name], new[name])
         for number, (old, new) in enumerate(zip(saved["groups"], now["groups"], strict=True))
         for name in old.keys() & new.keys()
         if old[name] != new[name]
     ]
+
+
+def _fixed_parts(configuration: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "the optimizer": configuration["optimizers"],
+        "the learning rate schedule": configuration["schedules"],
+        "the number of parameter groups": len(configuration["groups"]),
+    }
 
 
 def _follow_new_formula(scheduler: object) -> None:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.models.speech.acoustic import AcousticModel
-from batchwell.transcription.checkpoints import load_model
-from batchwell.transcription.recognizer import Recognizer
+from batchwell.transcription.recognizer import Recognizer, load_speech_model
 from batchwell.transforms.compose import Transform
 
 __all__ = ["transcribe"]
@@ -27,7 +26,7 @@ def transcribe(
         transforms: The run's `transforms`, needed only if some of its steps were not batchwell's own.
         device_transforms: The run's `device_transforms`, likewise.
     """
-    model = checkpoint if isinstance(checkpoint, AcousticModel) else load_model(Path(checkpoint).expanduser())
+    model = checkpoint if isinstance(checkpoint, AcousticModel) else load_speech_model(Path(checkpoint).expanduser())
     recognizer, path = Recognizer(model, transforms, device_transforms), Path(audio).expanduser()
     inputs = recognizer.inputs(read_audio(path, recognizer.front_end.sample_rate), path)
     return model.labels_to_symbols(model.decode(recognizer.logits([inputs], [path.name])))[0]

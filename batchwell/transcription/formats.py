@@ -9,7 +9,7 @@ from batchwell.datamodules.speech.recording import Recording
 from batchwell.decoding.forced_alignment import Token
 
 
-class Timed(NamedTuple):
+class TimedTranscript(NamedTuple):
     """A recording's tokens. Times count from its own start, and `tier` says what the tokens are."""
 
     recording: Recording
@@ -23,17 +23,17 @@ class Timed(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The id as one word, for formats that part their fields by spaces."""
+        """The id as one word, for formats that separate their fields by spaces."""
         return "_".join(self.recording.id.split())
 
 
-def _text(timed: Timed) -> str:
-    return f"{timed.name}\t{timed.text}\n"
+def _text(transcript: TimedTranscript) -> str:
+    return f"{transcript.name}\t{transcript.text}\n"
 
 
-def _json_line(timed: Timed) -> str:
-    tokens = [{"text": text, "start": round(start, 3), "end": round(end, 3)} for text, start, end in timed.tokens]
-    path, offset, duration, channel, in_samples = timed.recording.clip
+def _json_line(transcript: TimedTranscript) -> str:
+    tokens = [{"text": text, "start": round(start, 3), "end": round(end, 3)} for text, start, end in transcript.tokens]
+    path, offset, duration, channel, in_samples = transcript.recording.clip
     # As a manifest names it, so that the line can be aligned or trained on.
     span = (
         {"start": offset, "stop": (offset or 0) + (duration or 0)}
@@ -42,29 +42,29 @@ def _json_line(timed: Timed) -> str:
     )
     clip = {name: value for name, value in {**span, "channel": channel}.items() if value is not None}
     facts = {
-        "id": timed.recording.id,
+        "id": transcript.recording.id,
         "audio_filepath": str(Path(path).absolute()),
         **clip,
-        "seconds": round(timed.seconds, 3),
+        "seconds": round(transcript.seconds, 3),
     }
-    return json.dumps({**facts, "text": timed.text, timed.tier: tokens}, ensure_ascii=False) + "\n"
+    return json.dumps({**facts, "text": transcript.text, transcript.tier: tokens}, ensure_ascii=False) + "\n"
 
 
-def _ctm(timed: Timed) -> str:
-    rounded = ((text, round(start, 3), round(end, 3)) for text, start, end in timed.tokens)
-    return "".join(f"{timed.name} 1 {start:.3f} {end - start:.3f} {text}\n" for text, start, end in rounded)
+def _ctm(transcript: TimedTranscript) -> str:
+    rounded = ((text, round(start, 3), round(end, 3)) for text, start, end in transcript.tokens)
+    return "".join(f"{transcript.name} 1 {start:.3f} {end - start:.3f} {text}\n" for text, start, end in rounded)
 
 
-def _textgrid(timed: Timed) -> str:
+def _textgrid(transcript: TimedTranscript) -> str:
     # A tier covers all the time, so gaps become empty intervals.
-    intervals, time, total = [], 0.0, round(timed.seconds, 6)
-    for text, start, end in [*timed.tokens, Token("", total, total)]:
+    intervals, time, total = [], 0.0, round(transcript.seconds, 6)
+    for text, start, end in [*transcript.tokens, Token("", total, total)]:
         start, end = max(round(start, 6), time), min(round(end, 6), total)
         intervals += [each for each in (Token("", time, start), Token(text, start, end)) if each.end > each.start]
         time = max(start, end)
     lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", "xmin = 0", f"xmax = {total}"]
     lines += ["tiers? <exists>", "size = 1", "item []:", "    item [1]:"]
-    tier = ['class = "IntervalTier"', f'name = "{timed.tier}"', "xmin = 0", f"xmax = {total}"]
+    tier = ['class = "IntervalTier"', f'name = "{transcript.tier}"', "xmin = 0", f"xmax = {total}"]
     tier.append(f"intervals: size = {len(intervals)}")
     for number, (text, start, end) in enumerate(intervals, 1):
         quoted = text.replace('"', '""')
@@ -72,4 +72,9 @@ def _textgrid(timed: Timed) -> str:
     return "\n".join([*lines, *(f"        {line}" for line in tier), ""])
 
 
-FORMATS: dict[str, Callable[[Timed], str]] = {"text": _text, "jsonl": _json_line, "ctm": _ctm, "textgrid": _textgrid}
+FORMATS: dict[str, Callable[[TimedTranscript], str]] = {
+    "text": _text,
+    "jsonl": _json_line,
+    "ctm": _ctm,
+    "textgrid": _textgrid,
+}

@@ -1,5 +1,6 @@
 """The recordings that a command's arguments name."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,28 +15,7 @@ from batchwell.datamodules.speech.recording import Recording
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 
 # Those that libsndfile cannot read are listed too, so that they are refused and not passed over.
-_AUDIO_ENDINGS = {
-    f".{each}"
-    for each in [
-        "aac",
-        "aif",
-        "aiff",
-        "au",
-        "caf",
-        "flac",
-        "m4a",
-        "mp3",
-        "nist",
-        "oga",
-        "ogg",
-        "opus",
-        "sph",
-        "w64",
-        "wav",
-        "webm",
-        "wma",
-    ]
-}
+_AUDIO_ENDING = re.compile(r"\.(aac|aiff?|au|caf|flac|m4a|mp3|nist|oga|ogg|opus|sph|w64|wav|webm|wma)")
 
 
 def find_recordings(paths: Sequence[Path], *, needs_text: bool) -> list[Recording]:
@@ -63,7 +43,7 @@ def transcript_of(recording: Recording, *, takes_phones: bool) -> str:
 
 def transcript_files(audio: Path, takes_phones: bool) -> Iterator[Path]:
     """The transcripts beside an audio file, by preference."""
-    endings = [".phn"] * takes_phones + [".lab", ".txt"]
+    endings = [".phn", ".lab", ".txt"] if takes_phones else [".lab", ".txt"]
     paths = (audio.with_suffix(spelling) for ending in endings for spelling in (ending, ending.upper()))
     return filter(Path.is_file, paths)
 
@@ -86,4 +66,4 @@ def _recordings_of(path: Path, needs_text: bool) -> Iterator[Recording]:
 
 def _is_audio(file: Path, folder: Path) -> bool:
     is_hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    return file.suffix.lower() in _AUDIO_ENDINGS and not is_hidden and not file.is_dir()
+    return bool(_AUDIO_ENDING.fullmatch(file.suffix.lower())) and not is_hidden and not file.is_dir()

@@ -1,7 +1,7 @@
-"""Hearing recordings of any length: in overlapping pieces, a batch of pieces at a time."""
+"""Running a model on recordings of any length: in overlapping pieces, a batch of pieces at a time."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from batchwell.datamodules.speech.audio import Samples, clip_pieces
 from batchwell.datamodules.speech.recording import Recording
 from batchwell.transcription.recognizer import Recognizer
 
-_SEAM_FRAMES = 5  # a seam lies amid this many frames that both pieces take for blanks
+_JOIN_FRAMES = 5  # pieces are joined in the middle of this many frames that both take for blanks
 
 
 class Stretch(NamedTuple):
@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
         return cls(np.concatenate([part.scores for part in parts]), np.maximum.accumulate(edges))
 
 
-class Pieces(NamedTuple):
+class PieceSizes(NamedTuple):
     """How audio is cut and batched, in seconds."""
 
     length: float = 30.0
@@ -46,20 +46,17 @@ class _Piece(NamedTuple):
     inputs: Samples | Exception
 
 
-def hear(
-    recognizer: Recognizer, recordings: Iterable[Recording], sizes: Pieces
+def compute_log_probs(
+    recognizer: Recognizer, recordings: Iterable[Recording], sizes: PieceSizes
 ) -> Iterator[tuple[Recording, Iterator[Stretch]]]:
     """Each recording with its frames, a stretch at a time. If it cannot be read, its stretches raise that error."""
-    heard = (
-        pair
-        for batch in _batches(_pieces(recognizer, recordings, sizes), sizes.per_batch)
-        for pair in _run(recognizer, batch)
-    )
-    for (_, recording), own in groupby(heard, lambda pair: pair[0][:2]):
-        yield recording, _without_overlaps((stretch for _, stretch in own), recognizer.blank)
+    batches = _batches(_pieces(recognizer, recordings, sizes), sizes.per_batch)
+    results = chain.from_iterable(_run_batch(recognizer, batch) for batch in batches)
+    for (_, recording), group in groupby(results, lambda result: (result[0].row, result[0].recording)):
+        yield recording, _without_overlaps((stretch for _, stretch in group), recognizer.blank)
 
 
-def _pieces(recognizer: Recognizer, recordings: Iterable[Recording], sizes: Pieces) -> Iterator[_Piece]:
+def _pieces(recognizer: Recognizer, recordings: Iterable[Recording], sizes: PieceSizes) -> Iterator[_Piece]:
     rate = recognizer.front_end.sample_rate
     for row, recording in enumerate(recordings):
         try:
@@ -73,16 +70,16 @@ def _pieces(recognizer: Recognizer, recordings: Iterable[Recording], sizes: Piec
 def _batches(pieces: Iterable[_Piece], seconds: float) -> Iterator[list[_Piece]]:
     batch, longest = list[_Piece](), 0.0
     for piece in pieces:
-        own = piece.span[1] - piece.span[0]
-        if batch and (len(batch) + 1) * max(longest, own) > seconds:
+        length = piece.span[1] - piece.span[0]
+        if batch and (len(batch) + 1) * max(longest, length) > seconds:
             yield batch
             batch, longest = [], 0.0
         batch.append(piece)
-        longest = max(longest, own)
+        longest = max(longest, length)
     yield batch
 
 
-def _run(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, Stretch | Exception]]:
+def _run_batch(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, Stretch | Exception]]:
     inputs = [piece.inputs for piece in batch if not isinstance(piece.inputs, Exception)]
     names = [piece.recording.id for piece in batch if not isinstance(piece.inputs, Exception)]
     try:
@@ -91,7 +88,7 @@ def _run(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, 
         if len(batch) == 1:
             yield batch[0], ValueError(f"The model cannot take it: {error}")
         else:
-            yield from (result for piece in batch for result in _run(recognizer, [piece]))
+            yield from (result for piece in batch for result in _run_batch(recognizer, [piece]))
         return
     for piece in batch:
         if isinstance(piece.inputs, Exception):
@@ -102,31 +99,31 @@ def _run(recognizer: Recognizer, batch: list[_Piece]) -> Iterator[tuple[_Piece, 
 
 
 def _without_overlaps(pieces: Iterable[Stretch | Exception], blank: int | None) -> Iterator[Stretch]:
-    held = None
+    previous = None
     for piece in pieces:
         if isinstance(piece, Exception):
             raise piece
-        if held is not None:
-            seam = _seam(held, piece, blank)
-            stop, start = (int(np.abs(each.edges - seam).argmin()) for each in (held, piece))
-            yield held.cut(0, stop)
+        if previous is not None:
+            time = _joining_time(previous, piece, blank)
+            stop, start = (int(np.abs(each.edges - time).argmin()) for each in (previous, piece))
+            yield previous.cut(0, stop)
             piece = piece.cut(start)
-        held = piece
-    if held is not None:
-        yield held
+        previous = piece
+    if previous is not None:
+        yield previous
 
 
-def _seam(first: Stretch, second: Stretch, blank: int | None) -> float:
+def _joining_time(first: Stretch, second: Stretch, blank: int | None) -> float:
     """A time in the middle half of the overlap where neither piece emits a symbol, so that none is lost or doubled."""
     start, stop = second.edges[0], first.edges[-1]
     times = first.edges[np.abs(first.edges - (start + stop) / 2) <= (stop - start) / 4]
     if blank is None or not len(times) or not len(second.scores):
         return float(start + stop) / 2
-    return float(times[(_quietness(first, blank, times) + _quietness(second, blank, times)).argmax()])
+    return float(times[(_blank_log_probs(first, blank, times) + _blank_log_probs(second, blank, times)).argmax()])
 
 
-def _quietness(stretch: Stretch, blank: int, times: NDArray[np.float64]) -> NDArray[np.float64]:
+def _blank_log_probs(stretch: Stretch, blank: int, times: NDArray[np.float64]) -> NDArray[np.float64]:
     """The log-probability that the frames around each time are all blanks."""
-    window = np.ones(min(_SEAM_FRAMES, len(stretch.scores)))
+    window = np.ones(min(_JOIN_FRAMES, len(stretch.scores)))
     centres = (stretch.edges[1:] + stretch.edges[:-1]) / 2
     return np.asarray(np.interp(times, centres, np.convolve(stretch.scores[:, blank], window, "same")))

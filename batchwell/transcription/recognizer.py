@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -11,12 +12,21 @@ from batchwell.datamodules.speech.front_end import FrontEnd, feature_steps, repe
 from batchwell.datamodules.speech.signal_cache import normalized_alone
 from batchwell.models.modes import eval_mode
 from batchwell.models.speech.acoustic import AcousticModel
+from batchwell.models.speech.ctc import SpeechCTC
+from batchwell.models.speech.frame_classifier import FrameClassifier
+from batchwell.runs.weights import model_from_checkpoint
 from batchwell.transforms.compose import Compose, Transform
 from batchwell.transforms.features import Normalize
 from batchwell.transforms.noise import Noise
 from batchwell.transforms.pad import Pad
 
 log = logging.getLogger(__name__)
+
+
+def load_speech_model(checkpoint: Path) -> AcousticModel:
+    """The model of a checkpoint, without its run."""
+    kinds: list[type[AcousticModel]] = [SpeechCTC, FrameClassifier]
+    return model_from_checkpoint(checkpoint, kinds, "The checkpoint comes first, then the audio.")
 
 
 class Recognizer:

@@ -16,18 +16,18 @@ from batchwell.transcription.recognizer import Recognizer
 
 
 def recognize(recognizer: Recognizer, stretches: Iterable[Stretch]) -> list[Token]:
-    """What the model's decoder hears. A long recording is decoded from pause to pause."""
+    """The tokens that the model's decoder finds. A long recording is decoded from pause to pause."""
     tokens = []
     for stretch in _between_pauses(recognizer, stretches):
         (labels,) = recognizer.model.decode(Ragged.from_list([torch.from_numpy(stretch.scores)]))
-        tokens += _place(recognizer, stretch, labels)
+        tokens += _time_tokens(recognizer, stretch, labels)
     return tokens
 
 
 def align(recognizer: Recognizer, stretches: Iterable[Stretch], text: str) -> list[Token]:
     """Where each word or phone of a transcript is said."""
     labels = labels_of(recognizer.model, text)
-    return _place(recognizer, Stretch.join(list(stretches)), labels)
+    return _time_tokens(recognizer, Stretch.join(list(stretches)), labels)
 
 
 def labels_of(model: AcousticModel, text: str) -> list[int]:
@@ -45,25 +45,25 @@ def labels_of(model: AcousticModel, text: str) -> list[int]:
     return [numbers[symbol] for symbol in symbols]
 
 
-def _place(recognizer: Recognizer, stretch: Stretch, labels: list[int]) -> list[Token]:
+def _time_tokens(recognizer: Recognizer, stretch: Stretch, labels: list[int]) -> list[Token]:
     spikes = stretch.edges[force_align(stretch.scores, labels, recognizer.blank)]
     return timed_tokens(labels, spikes, (stretch.edges[0], stretch.edges[-1]), recognizer.model.alphabet)
 
 
 def _between_pauses(recognizer: Recognizer, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
-    held = None
+    previous = None
     for stretch in stretches:
-        if held is not None:
-            pause = _last_pause(recognizer, held)
-            yield held.cut(0, pause)
-            stretch = Stretch.join([held.cut(pause), stretch])
-        held = stretch
-    if held is not None:
-        yield held
+        if previous is not None:
+            pause = _last_pause(recognizer, previous)
+            yield previous.cut(0, pause)
+            stretch = Stretch.join([previous.cut(pause), stretch])
+        previous = stretch
+    if previous is not None:
+        yield previous
 
 
 def _last_pause(recognizer: Recognizer, stretch: Stretch) -> int:
-    """A frame in the second half that parts two words or phones by the best path, amid as long a gap as there is."""
+    """A frame in the second half that lies between two words or phones of the best path, in the longest gap."""
     path, model = stretch.scores.argmax(1), recognizer.model
     if recognizer.blank is None:  # where the last phone starts
         return int(np.flatnonzero(np.diff(path, prepend=-1)).max(initial=0)) or len(path)

@@ -104,15 +104,15 @@ class AcousticModel(ReferenceModel):
         if "phones" not in spec:
             raise ValueError(f"{type(self).__name__} needs the symbols of a speech datamodule, as spec['phones'].")
         return {
-            "frames of shape": shape[1:],
+            "frame shape": shape[1:],
             "phones": spec["phones"],
             "units": spec.get("units", "symbols"),
             "scored phones": spec.get("scored_as"),
-            "the transforms": [step for step in spec.get("feature_steps", ()) if step["options"]],
+            "the list of transforms": [step for step in spec.get("feature_steps", ()) if step["options"]],
         }
 
     def build(self, spec: Spec) -> None:
-        options, shape = self.hparams, self.needs(spec)["frames of shape"]
+        options, shape = self.hparams, self.needs(spec)["frame shape"]
         if not (shape or self._has_own_encoder) or not all(isinstance(size, int) for size in shape):
             raise ValueError(f"{type(self).__name__} needs features [B, T, ...], batch first. Remove any Transpose.")
         if options["scoring"] == "qcnn" and spec.get("phone_set") in (48, 39):

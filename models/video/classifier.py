@@ -27,11 +27,11 @@ from batchwell.models.video.networks import NETWORKS, make_network
 from batchwell.models.video.optimizer import check_optimizer_options, make_optimizer, make_schedules
 from batchwell.models.video.weights import (
     class_ids,
-    name_own_features,
-    read_checkpoint,
+    read_start_from,
     unwhitening_scale,
     weights_for_classes,
 )
+from batchwell.saving.upgrades import name_own_features
 from batchwell.training.record import load_record, record_of
 
 Encoder = Literal["lstm", "attention_cluster", "nextvlad", "logistic", "moe", "attention"]
@@ -140,8 +140,8 @@ class VideoClassifier(ReferenceModel):
             **{f"{name} width": shape[-1] for name, shape in shapes.items()},
             "features": list(shapes),
             "num_classes": len(class_ids(spec)),
-            "the classes": spec.get("class_ids"),
-            "scores on": spec.get("task", "videos"),
+            "the list of classes": spec.get("class_ids"),
+            "task": spec.get("task", "videos"),
         }
 
     def build(self, spec: Spec) -> None:
@@ -154,7 +154,7 @@ class VideoClassifier(ReferenceModel):
             nn.init.constant_(classifier.bias, math.log(prior / (1 - prior)))
         self.metrics = nn.ModuleDict({split: self.new_metrics(spec) for split in ("val", "test")})
         if self.monitor[0] in ("val/gap", "val/map"):
-            self.monitor = ("val/gap" if needs["scores on"] == "videos" else "val/map", "max")
+            self.monitor = ("val/gap" if needs["task"] == "videos" else "val/map", "max")
         if options["eigen_file"]:
             self._load_eigenvalues(widths)
 
@@ -198,7 +198,7 @@ class VideoClassifier(ReferenceModel):
 
     def on_fit_start(self) -> None:
         if (source := self.hparams["start_from"]) and not record_of(self)["stages"]:
-            checkpoint = read_checkpoint(source)
+            checkpoint = read_start_from(source)
             # Version 0.2.0 did not say whose the features were, so only their names can be compared.
             saved = {"own_features": self.require_spec().get("own_features"), **checkpoint["batchwell"]["spec"]}
             old, new = describe_meaning(saved), describe_meaning(self.require_spec())

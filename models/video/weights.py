@@ -1,7 +1,5 @@
 """Weights of a video model that come from files: YouTube-8M's eigenvalues, and an earlier run's checkpoint."""
 
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.training.record import CHECKPOINT_KEY
-
-_PUBLISHED_WIDTHS = {"rgb": 1024, "audio": 128}
-_ABOUT_PUBLISHED_SIZES = re.compile(r", the benchmark [\d,]+\.$|, and the release has ")
+from batchwell.saving.upgrades import name_own_features
+from batchwell.training.checkpoint_files import CheckpointFiles, read_checkpoint
 
 
 def unwhitening_scale(path: Path, width: int) -> Tensor:
@@ -29,40 +25,19 @@ def unwhitening_scale(path: Path, width: int) -> Tensor:
     return torch.from_numpy(np.sqrt(np.array(eigenvalues)) + 1e-4)
 
 
-def read_checkpoint(source: str) -> dict[str, Any]:
+def read_start_from(source: str) -> dict[str, Any]:
     """A video model's checkpoint, or the last one of a run's folder."""
-    path = Path(source).expanduser()
-    path = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
+    path, advice = Path(source).expanduser(), "Set start_from to a run's folder or a checkpoint."
+    path = CheckpointFiles(path).last if path.is_dir() else path
     if not path.is_file():
-        raise FileNotFoundError(f"There is no checkpoint {path}. Set start_from to a run's folder or a checkpoint.")
+        raise FileNotFoundError(f"There is no checkpoint {path}. {advice}")
+    saved: dict[str, Any] = read_checkpoint(path, advice)
     try:
-        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         saved["batchwell"]["spec"]["num_classes"]
-    except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError, TypeError) as error:
-        raise ValueError(f"start_from={source!r} is damaged, or is no checkpoint of a VideoClassifier.") from error
+    except (IndexError, KeyError, TypeError) as error:
+        raise ValueError(f"start_from={source!r} is no checkpoint of a VideoClassifier.") from error
     name_own_features(saved)
     return saved
-
-
-def name_own_features(checkpoint: dict[str, Any]) -> None:
-    """Corrects a checkpoint of version 0.2.0, whose record of training called a user's own features YouTube-8M."""
-    spec = checkpoint.get("batchwell", {}).get("spec") or {}
-    if "own_features" in spec or "release" not in (protocol := spec.get("protocol", {})):
-        return
-    has_stored_widths = not protocol.keys() & {"transforms", "device_transforms"}
-    if all(
-        name in _PUBLISHED_WIDTHS
-        and (not has_stored_widths or spec["fields"][name]["shape"][-1] == _PUBLISHED_WIDTHS[name])
-        for name in spec.get("features", ())
-    ):
-        return
-    spec["own_features"] = True
-    stages = checkpoint.get(CHECKPOINT_KEY, {}).get("stages", [])
-    for data in (protocol, *(stage["data"] for stage in stages if "data" in stage)):
-        data["dataset"] = "own features"
-        data.pop("release", None)
-    for stage in stages:
-        stage["departures"] = [each for each in stage["departures"] if not _ABOUT_PUBLISHED_SIZES.search(each)]
 
 
 def class_ids(spec: Mapping[str, Any]) -> list[int]:

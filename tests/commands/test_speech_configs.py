@@ -6,9 +6,9 @@ import pytest
 import torch
 from rapidfuzz.distance import Levenshtein
 
+from batchwell import transcribe
 from batchwell.cli import main
 from batchwell.datamodules.speech.phone_sets import fold
-from batchwell.transcription import transcribe
 from tests.datamodules.speech.test_fuel_parity import PYTABLES
 from tests.support.helpers import QUIET, read_json_lines
 from tests.support.speech_files import manifest_of, write_pretrained

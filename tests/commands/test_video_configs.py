@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from batchwell.callbacks.kaggle import KaggleWriter
+from batchwell.callbacks import KaggleWriter
 from batchwell.cli import main
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.models import VideoClassifier

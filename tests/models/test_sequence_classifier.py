@@ -28,7 +28,7 @@ def test_learns_scores_exactly_and_loads_without_data(tmp_path, encoder):
     assert quiet_trainer().predict(loaded, unlabelled)[0]["prediction"].tolist() == [1, 0]
 
     other = SlotDataModule(SENTENCE_SLOTS | {"tokens": Slot("index", 21, levels=1)}, test=held_out)
-    with pytest.raises(ValueError, match="input dim 20, but the data has 21"):
+    with pytest.raises(ValueError, match="input dim was 20 and is now 21"):
         quiet_trainer().test(loaded, other)
 
 

@@ -89,7 +89,7 @@ def test_weights_loaded_after_a_baseline_are_not_rebuilt_for_other_data():
     model = VAE(hidden_sizes=[2], latent_sizes=[2], test_samples=1)
     quiet_trainer().test(model, BinarizedArrayDataModule(test=IMAGES), verbose=False)
     model.load_state_dict(model.state_dict())
-    with pytest.raises(ValueError, match="was built for image shape"):
+    with pytest.raises(ValueError, match="was built for other data: image shape"):
         fitted(model, BinarizedArrayDataModule(IMAGES[:, :2]))
 
 

@@ -11,11 +11,11 @@ import torch
 import yaml
 from lightning.pytorch import Callback
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.callbacks import BestCheckpoint, LastCheckpoint, PictureWriter, PredictionWriter
 from batchwell.cli import main
 from batchwell.datamodules import BinarizedMNISTDataModule
-from batchwell.runs.run import RunFolder
+from batchwell.models import VAE
 from tests.release import cases
 from tests.support.commands import FIT, RUN, checkpoint, contents, refusal, results
 from tests.support.helpers import quiet_trainer, read_json_lines
@@ -108,11 +108,15 @@ def test_a_bare_state_dict_is_no_checkpoint(capsys):
     assert "is no checkpoint of a Trainer" in refusal(capsys, *SHORT, "--ckpt_path=weights.pt")
 
 
-def test_a_folder_in_use_refuses_a_second_fit(capsys):
-    with RunFolder(RUN).locked():
+def test_a_folder_in_use_refuses_a_second_fit(capsys, monkeypatch):
+    def second_fit(self):
         assert "Another fit is running" in refusal(capsys, *SHORT, "--overwrite")
-        assert names() == {".lock"}
+        seen.append(names())
+
+    seen = []
+    monkeypatch.setattr(VAE, "on_fit_start", second_fit)
     main(SHORT)
+    assert seen == [{".lock"}]
     assert ".lock" not in names()
 
 

@@ -8,7 +8,7 @@ import yaml
 from lightning.pytorch.accelerators import CPUAccelerator
 
 from batchwell.cli import main
-from batchwell.commands.launchers import launched_devices
+from batchwell.runs.launchers import launched_devices
 from tests.support.commands import FIT, RUN, SMALL, checkpoint, refusal, results
 
 pytestmark = pytest.mark.usefixtures("mnist")

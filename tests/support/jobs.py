@@ -12,8 +12,7 @@ from torchmetrics import MeanMetric
 from batchwell.callbacks import ExactResume
 from batchwell.datamodules import BinarizedArrayDataModule, SlotDataModule, TIMITDataModule, YouTube8MDataModule
 from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
-from batchwell.synthetic.timit import write_timit
-from batchwell.synthetic.youtube8m import write_youtube8m
+from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import Slot, SpecAugment
 from tests.support.helpers import quiet_trainer
 from tests.support.numbers import Numbers

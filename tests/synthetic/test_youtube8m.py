@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from batchwell.synthetic.youtube8m import write_youtube8m
+from batchwell.synthetic import write_youtube8m
 from tests.support.shards import opened
 
 SIZES = {"train_videos": 7, "val_videos": 3, "test_videos": 2, "videos_per_shard": 3}

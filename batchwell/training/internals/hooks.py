@@ -1,12 +1,13 @@
-"""Giving a Trainer our loops, and telling them what only a callback hears."""
+"""Giving a Trainer our loops, and telling them what only a callback is told."""
 
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from batchwell.saving.upgrades import upgrade_loop_state
 from batchwell.training.internals.epoch_loop import EpochLoop
-from batchwell.training.internals.fit_loop import PROGRESS_KEY, FitLoop, is_own_state
+from batchwell.training.internals.fit_loop import FitLoop, is_own_state
 from batchwell.training.internals.logged_values import LoggedValues, count_examples
 from batchwell.training.internals.queries import batches_on_every_rank, evaluation_loop, expecting_internals
 from batchwell.training.internals.signals import Signals
@@ -41,7 +42,7 @@ class LoopHooks(Callback):
         trainer.fit_loop.add_progress(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        _upgrade(checkpoint)
+        upgrade_loop_state(checkpoint)
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         trainer._results.batch_size = count_examples(batch, trainer.train_dataloader)
@@ -89,14 +90,3 @@ def _extend(part: object, extension: type) -> bool:
     is_stock = type(part) is extension.__base__
     part.__class__ = extension if is_stock else type(extension.__name__, (extension, type(part)), {})
     return True
-
-
-def _upgrade(checkpoint: dict[str, Any]) -> None:
-    """Moves what earlier versions kept elsewhere into the loop's state."""
-    state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-    if "batchwell_watched_scores" in checkpoint:
-        state[PROGRESS_KEY] = {"scores": checkpoint["batchwell_watched_scores"]}
-    # Version 0.1 noted settings such as the binarization only in the protocol.
-    data = next((part for part in checkpoint.values() if isinstance(part, dict) and {"spec", "loader"} <= {*part}), {})
-    for loader in filter(is_own_state, state.get("combined_loader", ())):
-        loader.setdefault("data settings", data.get("spec", {}).get("protocol", {}))

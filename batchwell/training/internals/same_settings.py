@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from batchwell.errors.changes import describe_changes
 from batchwell.training.internals.counters import Counters
 
 
@@ -14,14 +15,9 @@ def require_same(saved: dict[str, Any], current: dict[str, Any], counters: Count
     for name in old_data.keys() & new_data.keys():
         saved[name], current[name] = old_data[name], new_data[name]
     old_steps, new_steps = (side.pop("transforms", None) for side in (saved, current))
-    changes = [
-        f"{name} was {saved.get(name)} and is now {current.get(name)}"
-        for name in {**saved, **current}
-        if saved.get(name) != current.get(name)
-    ]
-    if changes:
+    if changes := describe_changes(saved, current):
         raise ValueError(
-            f"Cannot resume after batch {counters.done} of epoch {counters.epoch}: {'; '.join(changes)}. The rest of "
+            f"Cannot resume after batch {counters.done} of epoch {counters.epoch}: {changes}. The rest of "
             "the epoch would not be the same. Restore the old settings, or resume from a checkpoint saved at an "
             "epoch's end."
         )

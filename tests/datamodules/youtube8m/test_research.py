@@ -102,7 +102,7 @@ def test_a_model_of_one_feature_refuses_data_of_another(tmp_path):
     write_shard(tmp_path / "train0.tfrecord", made_up_videos(3))
     model = VideoClassifier(spec=opened(tmp_path, features=["audio"]).spec)
     assert model.network.classifier.in_features == 128
-    with pytest.raises(ValueError, match="built for audio width 128"):
+    with pytest.raises(ValueError, match="built for other data: audio width was 128"):
         quiet_trainer(max_steps=1).fit(model, opened(tmp_path, features=["rgb"]))
 
 
@@ -280,5 +280,5 @@ def test_a_resume_notices_other_classes_of_as_many_videos(own, tmp_path):
 
     assert job([0, 1])()[1].train_dataset.fingerprint != job([0, 2])()[1].train_dataset.fingerprint
     whole = train(job([0, 1]), save_in=tmp_path, max_epochs=1)
-    with pytest.raises(ValueError, match=r"the classes \[0, 1\]"):
+    with pytest.raises(ValueError, match=r"the list of classes was \[0, 1\]"):
         train(job([0, 2]), resume=whole.checkpoints["e0b3"])

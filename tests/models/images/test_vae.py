@@ -181,7 +181,7 @@ def test_other_precisions_train_and_test(precision):
 
 def test_data_that_does_not_fit_is_refused():
     trainer = quiet_trainer(max_epochs=1)
-    with pytest.raises(ValueError, match=r"image shape \[1, 5, 5\], but the data has \[1, 6, 6\]"):
+    with pytest.raises(ValueError, match=r"image shape was \[1, 5, 5\] and is now \[1, 6, 6\]"):
         trainer.fit(VAE(spec=spec(1, 5, 5)), BinarizedArrayDataModule(images()))
     with pytest.raises(ValueError, match="needs the field 'image'"):
         trainer.fit(VAE(), Numbers())

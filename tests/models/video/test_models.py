@@ -168,7 +168,7 @@ def test_data_that_does_not_fit_is_refused(corpus):
     trainer = quiet_trainer()
     with pytest.raises(ValueError, match="lstm encoder needs frames"):
         trainer.validate(small("lstm"), YouTube8MDataModule(GOLDEN, val_files="video.tfrecord"))
-    with pytest.raises(ValueError, match="num_classes 16, but the data has 3862"):
+    with pytest.raises(ValueError, match="num_classes was 16 and is now 3862"):
         trainer.validate(small("moe", spec=spec()), YouTube8MDataModule(corpus))
 
 

@@ -19,4 +19,6 @@ def launched_devices() -> tuple[int | str, int]:
         num_nodes = int(os.environ.get("SLURM_NNODES", 1))
         return int(os.environ["SLURM_NTASKS"]) // num_nodes, num_nodes
     is_launched = LSFEnvironment.detect() or MPIEnvironment.detect()
-    return "auto" if is_launched or "LOCAL_RANK" in os.environ else 1, 1
+    if is_launched or "LOCAL_RANK" in os.environ:
+        return "auto", 1
+    return 1, 1
