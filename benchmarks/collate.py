@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from batchwell.transforms.collate import Collate
-from batchwell.transforms.pad import Pad
-from batchwell.transforms.slot import Slot
+from batchwell.transforms import Collate, Pad, Slot
 from benchmarks.harness import Side, Work, compare
 
 BATCH_SIZE, NUM_BATCHES, NUM_WORDS = 256, 400, 10_000

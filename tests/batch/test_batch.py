@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.testing import assert_close
 
-from batchwell.batch.containers import Ragged, Sparse
+from batchwell import Ragged, Sparse
 from batchwell.transforms import Collate, Pad, Slot
 from tests.support.samples import SEEDS, random_ragged
 

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from batchwell.datamodules import SlotDataModule
 from batchwell.models import SequenceClassifier, layers
 from batchwell.transforms import Collate, Pad
-from tests.models.layers.test_layers import POOLS
 from tests.support.helpers import quiet_trainer
 from tests.support.samples import DIM, SENTENCE_SLOTS, TWELVE_SLOTS, random_samples, sentences
 
@@ -44,7 +43,10 @@ def run_scan(batch, cell):
 
 
 NEVER_WAIT = {
-    **{f"pool-{mode}": lambda mode=mode: on("dense2", layers.SequencePool(mode)) for mode in POOLS},
+    **{
+        f"pool-{mode}": lambda mode=mode: on("dense2", layers.SequencePool(mode))
+        for mode in ("sum", "average", "sqrt", "max", "first", "last")
+    },
     "pool-outer": lambda: on("dense2", layers.SequencePool("max", level=0)),
     "softmax": lambda: Call(lambda batch: layers.sequence_softmax(batch["dense1"])),
     "conv": lambda: on("dense2", layers.SequenceConv(DIM, 4, 4)),

@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from batchwell import configs, models
 from batchwell.datamodules import BinarizedArrayDataModule, TIMITDataModule
-from batchwell.training.record import record_of
 from tests.support.helpers import quiet_trainer
+from tests.support.records import training_stages
 
 pytestmark = pytest.mark.usefixtures("mnist")
 
@@ -99,7 +99,7 @@ def test_a_given_length_stays_and_a_longer_run_is_told(job, kind, length, caplog
 def test_the_papers_stages_do_not_follow_the_run(job):
     model, data = job("stages")
     assert rates_of(model, data, max_epochs=2)[0] == pytest.approx([1, 1, 10 ** (-1 / 7), 10 ** (-1 / 7)])
-    assert record_of(model)["stages"][0]["model_options"]["schedule_epochs"] == 3280
+    assert training_stages(model)[0]["model_options"]["schedule_epochs"] == 3280
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -107,14 +107,14 @@ def test_a_finished_run_that_is_extended_learns_again_and_records_both_schedules
     rates_of(*job(kind), max_epochs=2)[1].save_checkpoint("done.ckpt")
     model, data = job(kind)
     assert rates_of(model, data, max_epochs=4, resume="done.ckpt")[0] == pytest.approx(expected(kind, 4)[4:])
-    assert [(stage["steps"], stage["max_epochs"]) for stage in record_of(model)["stages"]] == [(4, 2), (4, 4)]
+    assert [(stage["steps"], stage["max_epochs"]) for stage in training_stages(model)] == [(4, 2), (4, 4)]
 
 
 @pytest.mark.parametrize("kind", ["conv", "cosine"])
 def test_following_the_run_is_the_same_as_being_given_its_length(job, kind):
     given, following = job(kind, schedule_epochs=7), job(kind)
     assert rates_of(*given, max_epochs=7)[0] == rates_of(*following, max_epochs=7)[0]
-    assert record_of(given[0])["stages"] == record_of(following[0])["stages"]
+    assert training_stages(given[0]) == training_stages(following[0])
 
 
 def test_no_shipped_config_fixes_the_length_of_its_schedule():

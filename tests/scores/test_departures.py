@@ -123,6 +123,12 @@ def test_each_condition_is_needed(changes, departure):
     assert find_departures(replace(FAULTLESS, **changes)) == [departure]
 
 
+def test_what_was_scored_comes_before_how_it_was_trained():
+    changes = data(transforms=[UNKNOWN]) | settings(test_importance_samples=1) | {"stages": []}
+    expected = [CANNOT_TELL, ONE_SAMPLE, "In training: No step is on record."]
+    assert find_departures(replace(FAULTLESS, **changes)) == expected
+
+
 @pytest.mark.parametrize(
     ("stage", "departures"),
     [

@@ -12,9 +12,9 @@ from batchwell.callbacks import ResultsWriter
 from batchwell.cli import main
 from batchwell.datamodules import BinarizedArrayDataModule, TIMITDataModule
 from batchwell.models import VAE, ConvVAE, LatentModel, SpeechCTC
-from batchwell.training.record import CHECKPOINT_KEY, record_of
 from tests.support.commands import results
 from tests.support.helpers import quiet_trainer, ready
+from tests.support.records import training_stages
 
 pytestmark = pytest.mark.usefixtures("mnist")
 
@@ -81,7 +81,7 @@ def test_a_secret_among_a_models_options_is_not_recorded():
             return {**super().protocol, "teacher": "https://amy:dummy-key@127.0.0.1/weights"}
 
     model = Keyed(**SMALL[VAE], test_samples=2)
-    assert "dummy-key" not in json.dumps([scored(model, images()), record_of(model)["stages"]])
+    assert "dummy-key" not in json.dumps([scored(model, images()), training_stages(model)])
 
 
 def test_runs_that_differ_in_an_unknown_option_are_not_pooled(capsys):
@@ -112,11 +112,11 @@ def test_what_an_earlier_version_claimed_of_a_subclass_is_dropped_on_loading():
     trainer.fit(model, images())
     trainer.save_checkpoint("beta.ckpt")
     saved = torch.load("beta.ckpt")
-    (stage,) = saved[CHECKPOINT_KEY]["stages"]
+    (stage,) = saved["batchwell_training"]["stages"]
     del stage["model_options"]["other_options"]
     stage["model_options"] |= {"objective": "iwae", "k": 5}
     torch.save(saved, "beta.ckpt")
-    assert record_of(BetaVAE.load_from_checkpoint("beta.ckpt"))["stages"] == record_of(model)["stages"]
+    assert training_stages(BetaVAE.load_from_checkpoint("beta.ckpt")) == training_stages(model)
 
 
 def test_weights_without_a_record_have_no_objective():

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.transforms import Slot
 
 SEEDS = range(8)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell.batch.containers import Ragged, Sparse
+from batchwell import Ragged, Sparse
 from batchwell.batch.offsets import offsets_at
 from batchwell.transforms import Collate, Slot
 from tests.support.helpers import GOLDEN

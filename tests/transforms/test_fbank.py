@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.transforms import Deltas, Fbank, Pad
 from tests.support.speech_files import UTTERANCE

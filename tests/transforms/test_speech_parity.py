@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules.speech.frame_floor import FrameFloor
 from batchwell.transforms import (
     Compose,

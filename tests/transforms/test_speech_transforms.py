@@ -6,7 +6,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules import TIMITDataModule
 from batchwell.transforms import (
     AddBoundaries,

@@ -3,8 +3,8 @@ import pickle
 import pytest
 import torch
 
+from batchwell import Ragged
 from batchwell.batch.buffers import recycled_empty
-from batchwell.batch.containers import Ragged
 from batchwell.transforms import Dequantize, MultiHot, Noise, Pad, SampleSegments
 
 

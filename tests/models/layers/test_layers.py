@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.models.layers import (
     MultiLinear,
     SequenceConv,

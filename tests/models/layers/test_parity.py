@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.models import SequenceClassifier, layers
 from tests.support.helpers import GOLDEN
 

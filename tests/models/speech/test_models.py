@@ -10,7 +10,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from scipy.signal import resample_poly
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules import FuelSpeechDataModule, SpeechDataModule, TIMITDataModule
 from batchwell.models import FrameClassifier, SpeechCTC
 from batchwell.models.metrics import PhoneErrorRate

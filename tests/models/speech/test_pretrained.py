@@ -16,8 +16,8 @@ from batchwell import transcribe
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import SpeechDataModule, TIMITDataModule
 from batchwell.models import PretrainedEncoder, SpeechCTC
-from batchwell.scores.results import Results
 from batchwell.transforms import Pad, PerExample
+from tests.support.commands import results
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.jobs import assert_carries_on, train
 from tests.support.speech_files import write_pretrained, write_speech
@@ -65,7 +65,7 @@ def test_a_frozen_encoder_runs_once_per_utterance_and_stays_out_of_the_checkpoin
     assert (all_calls, first_calls, later_calls) == (18, 6, 1)
     assert torch.equal(model.output.weight, plain.output.weight)
     assert not [name for name in torch.load("model.ckpt", weights_only=True)["state_dict"] if "network" in name]
-    protocol = Results(Path("results.json")).protocol("val")
+    protocol = results(".")["protocols"]["val"]
     assert (protocol["pretrained"][0]["name"], protocol["pretrained"][0]["layer"]) == ("tiny", 3)
     assert "In training: tiny was pretrained on outside data (noise)." in protocol["departures"]
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.models import VideoClassifier
 from batchwell.models.layers import MaskedBatchNorm, NeXtVLAD
