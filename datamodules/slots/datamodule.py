@@ -1,8 +1,7 @@
 """A datamodule for any data that slots can describe."""
 
 import warnings
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -10,18 +9,21 @@ from torch.utils.data import IterableDataset
 
 from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize
+from batchwell.datamodules.loading.views import View
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
-from batchwell.datamodules.slots.cache import FORMAT_VERSION, StoredSlots
+from batchwell.datamodules.slots.collated import CollatedDataset, Examples
 from batchwell.datamodules.slots.dataset import SlotDataset
-from batchwell.datamodules.slots.files import place_in
 from batchwell.datamodules.slots.picture import draw_slots
-from batchwell.datamodules.slots.sources import CollatedDataset, Examples, cache_file
+from batchwell.datamodules.slots.stored import CACHE_VERSION, StoredDataset, store_file
 from batchwell.datamodules.slots.symbols import given_vocabulary, text_rules, vocabulary_from
+from batchwell.datamodules.statistics import Name, Statistic
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.errors.arguments import one_of, whole_number
+from batchwell.scores.facts.slots import SlotFacts
 from batchwell.transforms.pad import Pad
 from batchwell.transforms.slot import INTEGER_FIELDS, Slots, parse_slots
 
@@ -82,73 +84,85 @@ class SlotDataModule(BaseDataModule):
                 f"but it is {length_slot!r}. A sequence has levels=1 or 2, or a split."
             )
         self.pad = pad
-        usual = [name for name in self.slots if name.lower() in ("label", "labels", "target")] or [*self.slots][1:][-1:]
-        chosen = [label_slots] if isinstance(label_slots, str) else usual if label_slots is None else label_slots
-        self.label_slots = [one_of("Each of label_slots", name, self.slots) for name in chosen]
-        self._saved_vocabularies: dict[str, list[str]] = {}
-        self._vocabularies: dict[str, list[str]] = {}
+        if label_slots is None:
+            label_slots = _usual_label_slots(list(self.slots))
+        elif isinstance(label_slots, str):
+            label_slots = [label_slots]
+        self.label_slots = [one_of("Each of label_slots", name, self.slots) for name in label_slots]
+        self._has_saved_vocabularies = False
 
     @property
     def vocabularies(self) -> dict[str, list[str]]:
         """After `setup`, the symbols or class names that the indices of each such slot stand for."""
-        return self._vocabularies
+        # Until a checkpoint brings a missing one, `unknown` stands in, so that the data can be described.
+        return {name: self.statistic(_key(name)) or [self.slots[name].unknown] for name in self._vocabulary_slots()}
 
     def prepare_split(self, split: Split) -> None:
         if isinstance(path := self._source(split), Path):
-            write = partial(cache_file, path=path, slots=self.slots, labels=self._labels(split))
+            write = partial(store_file, path=path, slots=self.slots, labels=self._labels(split))
             self._cache_entry(split, path).build(write)
-        if split != "train" and any(slot.has_vocabulary and not slot.vocabulary for slot in self.slots.values()):
-            with suppress(OSError, TypeError, ValueError):  # a checkpoint may yet bring the vocabularies
-                self.prepare_split("train")
 
     def load_split(self, split: Split) -> SlotDataset | None:
-        source = self._source(split)
+        if (source := self._source(split)) is None:
+            return None
         if isinstance(source, Path):
-            stored = StoredSlots(
-                self._cache_entry(split, source).open(), self.slots, self.length_slot, place_in(source)
-            )
-            stored.watched_files = [source]
-            return stored
+            return StoredDataset(self._cache_entry(split, source).open(), source, self.slots, self.length_slot)
         length_slot = self.length_slot if self.max_frames else None
-        return None if source is None else CollatedDataset(source, self.slots, split, length_slot, self._labels(split))
+        return CollatedDataset(source, self.slots, split, length_slot, self._labels(split))
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        self._use_vocabularies()
-        for split in self.datasets if stage in (None, "fit") and not self._saved_vocabularies else ():
-            if split in splits_of(stage) and split != "predict":
-                self._check_usable(split)
+        # Before training, an unseen class is refused at once. Otherwise a checkpoint may yet bring it.
+        if stage in (None, "fit") and not self._has_saved_vocabularies:
+            for split, dataset in self.datasets.items():
+                if split in splits_of(stage) and split != "predict" and dataset.unusable_reason:
+                    raise ValueError(dataset.unusable_reason)
+
+    def define_statistics(self) -> dict[Name, Statistic]:
+        return {
+            _key(name): Statistic(
+                partial(self._train_vocabulary, name), partial(given_vocabulary, name, self.slots[name])
+            )
+            for name in self._vocabulary_slots()
+        }
+
+    def configure_dataset(self, split: Split, dataset: BatchDataset) -> None:
+        why_missing, examples = dataset.unusable_reason, _whole(dataset)
+        if isinstance(examples, SlotDataset):
+            examples.use_vocabularies(self.vocabularies, self._labels(split) or ())
+            dataset.unusable_reason = why_missing or examples.unusable_reason
+        if missing := [name for name in self._vocabulary_slots() if self.statistic(_key(name)) is None]:
+            dataset.unusable_reason = (
+                f"The slot {missing[0]!r} has no vocabulary, which its option of that name can give. {why_missing}"
+            )
 
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         saved = {name: each for name, each in spec.get("vocabularies", {}).items() if name in self.slots}
         for name, vocabulary in saved.items():
             if (rules := text_rules(self.slots[name])) != vocabulary["rules"]:
                 raise ValueError(f"The model was trained with the slot {name!r} as {vocabulary['rules']}, not {rules}.")
-        self._saved_vocabularies = {name: each["symbols"] for name, each in saved.items()}
-        self._use_vocabularies()
+        self._has_saved_vocabularies = bool(saved)
 
     def steps(self, split: Split) -> Steps:
         return Steps(decode=[Pad()] if self.pad else [])
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
-        self._check_usable(split)
-        if oddity := getattr(self.dataset(split), "oddity", None):
-            warnings.warn(oddity, stacklevel=2)
-        if self.dataset(split).lengths is None:  # examples to predict need not have the length slot
+        dataset = self.dataset(split)
+        if isinstance(dataset, SlotDataset) and dataset.label_warning:
+            warnings.warn(dataset.label_warning, stacklevel=2)
+        if dataset.lengths is None:  # examples to predict need not have the length slot
             return FixedSize(batch_size or self.default_batch_size)
         return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
-        protocol = {"dataset": "slots", "departures": ["These are the user's own examples, not a published benchmark."]}
-        sizes = {name: max(len(symbols), 1) for name, symbols in self.vocabularies.items()}
-        slots = {name: slot.as_indices(sizes[name]) if name in sizes else slot for name, slot in self.slots.items()}
+        slots, vocabularies = dict(self.slots), {}
+        for name, symbols in self.vocabularies.items():
+            vocabularies[name] = {"rules": text_rules(slots[name]), "symbols": symbols}
+            slots[name] = slots[name].as_indices(len(symbols))
         return {
             "slots": {name: {key: getattr(slot, key) for key in INTEGER_FIELDS} for name, slot in slots.items()},
-            "vocabularies": {
-                name: {"rules": text_rules(self.slots[name]), "symbols": symbols}
-                for name, symbols in self.vocabularies.items()
-            },
-            "protocol": protocol,
+            "vocabularies": vocabularies,
+            **SlotFacts().described(dataset="slots"),
         }
 
     def resume_settings(self) -> dict[str, Any]:
@@ -166,32 +180,14 @@ class SlotDataModule(BaseDataModule):
     def _labels(self, split: Split) -> list[str] | None:
         return self.label_slots if split == "predict" else None
 
-    def _use_vocabularies(self) -> None:
-        """A checkpoint's win over the slot's own, and that over the training split's."""
-        datasets = {split: each for split, each in self.datasets.items() if isinstance(each, SlotDataset)}
-        train = cache(lambda: datasets.get("train") or self.load_split("train"))
-        vocabularies, missing = {}, None
-        for name, slot in ((name, slot) for name, slot in self.slots.items() if slot.has_vocabulary):
-            try:
-                if name in self._saved_vocabularies:
-                    vocabularies[name] = self._saved_vocabularies[name]
-                elif slot.vocabulary is not None:
-                    vocabularies[name] = given_vocabulary(name, slot)
-                elif (training := train()) is not None:
-                    vocabularies[name] = vocabulary_from(slot, training.symbols[name])
-                else:
-                    raise FileNotFoundError("There is no train split.")
-            except FileNotFoundError as error:  # a checkpoint is loaded only after setup
-                vocabularies[name] = [slot.unknown]
-                missing = f"The slot {name!r} has no vocabulary. {error} Give it one, a train split or a checkpoint."
-        for split, dataset in datasets.items():
-            dataset.use_vocabularies(vocabularies, self._labels(split) or ())
-            dataset.unusable_reason = missing or dataset.unusable_reason
-        self._vocabularies, self._spec = vocabularies, None
+    def _vocabulary_slots(self) -> list[str]:
+        return [name for name, slot in self.slots.items() if slot.has_vocabulary]
 
-    def _check_usable(self, split: Split) -> None:
-        if reason := getattr(self.dataset(split), "unusable_reason", None):
-            raise ValueError(reason)
+    def _train_vocabulary(self, name: str, train: BatchDataset) -> list[str] | None:
+        examples: BatchDataset | None = _whole(train)
+        if not isinstance(examples, SlotDataset):  # the user has put a dataset of their own in its place
+            examples = self.load_split("train")
+        return None if examples is None else vocabulary_from(self.slots[name], examples.symbols[name])
 
     def _cache_entry(self, split: Split, path: Path) -> CacheEntry:
         if not path.is_file():
@@ -203,7 +199,22 @@ class SlotDataModule(BaseDataModule):
         stored = (*INTEGER_FIELDS, "split", "lowercase")
         slots = [[name, *(getattr(slot, key) for key in stored)] for name, slot in self.slots.items()]
         options = {"slots": slots, "labels": self._labels(split)}
-        return CacheEntry(self.cache_dir, "slots", version=FORMAT_VERSION, sources=[path], options=options)
+        return CacheEntry(self.cache_dir, "slots", version=CACHE_VERSION, sources=[path], options=options)
+
+
+def _key(slot_name: str) -> Name:
+    """Where `spec` holds a slot's vocabulary."""
+    return "vocabularies", slot_name, "symbols"
+
+
+def _whole(dataset: BatchDataset) -> BatchDataset:
+    return dataset.parent if isinstance(dataset, View) else dataset
+
+
+def _usual_label_slots(names: list[str]) -> list[str]:
+    if named_so := [name for name in names if name.lower() in ("label", "labels", "target")]:
+        return named_so
+    return [names[-1]] if len(names) > 1 else []  # a single slot is the input
 
 
 def _checked_source(split: Split, source: Any) -> Path | Examples:

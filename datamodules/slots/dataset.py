@@ -2,42 +2,39 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from batchwell.batch.containers import Batch, Ragged, Sparse
-from batchwell.batch.offsets import array_offsets
+from batchwell.batch.containers import Batch, Ragged
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
-from batchwell.datamodules.slots.files import BYTES_PER_PIECE, EXAMPLES_PER_PIECE
+from batchwell.datamodules.slots.files import examples_per_piece
 from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols, renumbering
+from batchwell.datamodules.storage.columns import Column
+from batchwell.datamodules.storage.table import batch_keys
 from batchwell.transforms.slot import Slot
 
-Parts = tuple[list[NDArray[Any]], list[NDArray[Any]]]
+_CLASSES_SHOWN = 10
 
 
 class SlotDataset(BatchDataset):
     """Examples whose symbols have the split's own numbers, and are returned in those of a vocabulary.
 
     Args:
-        slots: The slots that it has.
-        symbols: The symbols of those that have a vocabulary.
+        slots: The datamodule's slots.
+        symbols: The symbols of its slots that have a vocabulary.
         place: How an error names an example, before its number.
 
     Attributes:
-        unusable_reason: Why it cannot be read with the vocabularies at hand, as a message.
-        oddity: What is worth a warning when it is read.
+        label_warning: Names a class that is unknown in a label to predict, if there is one.
     """
 
     def __init__(self, slots: Mapping[str, Slot], symbols: Mapping[str, Symbols], place: str) -> None:
         self.slots, self.symbols, self.place = slots, symbols, place
-        self.unusable_reason: str | None = None
-        self.oddity: str | None = None
-        self._tables: dict[str, Indices] = {}
+        self.label_warning: str | None = None
+        self._renumberings: dict[str, Indices] = {}
         self._vocabularies: Mapping[str, Sequence[str]] = {}
         self._labels: Collection[str] = ()
 
@@ -46,90 +43,80 @@ class SlotDataset(BatchDataset):
         """The fields of these examples, in the split's own numbers."""
 
     def read(self, indices: Indices) -> Batch:
-        return _looked_up(self.read_own(indices), self._tables)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        if self.unusable_reason:
-            raise ValueError(self.unusable_reason)
-        return super().__getitem__(index)
+        return _renumbered(self.read_own(indices), self._renumberings)
 
     def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], labels: Collection[str]) -> None:
         """Returns each slot in these numbers. Only in `labels` may a class be unknown, as -1."""
-        self.unusable_reason = self.oddity = None
+        self.unusable_reason = self.label_warning = None
         self._vocabularies, self._labels = vocabularies, labels
         for name, own in self.symbols.items():
-            self._tables[name] = table = renumbering(self.slots[name], own, vocabularies[name])
-            if message := self._unseen_class(name, own, table):
-                if name in labels:
-                    self.oddity = f"{message} It is passed over; check that the row's cells are in their columns."
-                else:
-                    self.unusable_reason = message
+            self._renumberings[name] = renumbering(self.slots[name], own, vocabularies[name])
+            message = self._unseen_class(name, own, self._renumberings[name])
+            if message and name in labels:
+                self.label_warning = f"{message} It is passed over; check that the row's cells are in their columns."
+            elif message:
+                self.unusable_reason = message
 
     def in_vocabularies(self, batch: Batch, places: Sequence[int]) -> Batch:
         """A batch whose symbols are still strings, in the vocabularies' numbers."""
-        tables = {}
+        renumberings = {}
         for name in self.symbols:
             counter = SymbolCounter(self.slots[name])
             batch[name] = counter.encode(batch[name], places)
-            tables[name] = renumbering(self.slots[name], own := counter.symbols(), self._vocabularies[name])
-            if name not in self._labels and (message := self._unseen_class(name, own, tables[name])):
+            own = counter.symbols()
+            renumberings[name] = renumbering(self.slots[name], own, self._vocabularies[name])
+            if name not in self._labels and (message := self._unseen_class(name, own, renumberings[name])):
                 raise ValueError(message)
-        return _looked_up(batch, tables)
+        return _renumbered(batch, renumberings)
 
-    def _unseen_class(self, name: str, own: Symbols, table: Indices) -> str | None:
-        if not (unseen := [n for n in np.flatnonzero(table < 0) if name not in self._labels or own.names[n]]):
+    def content_keys(self, indices: Indices, max_bytes: float = math.inf) -> Keys:
+        """A key for the contents of all slots of each example, or of the first ones that fill `max_bytes`."""
+        # A symbol counts by its text, since each split numbers its symbols differently.
+        symbol_keys = {name: _text_keys(own.names).view(np.int64) for name, own in self.symbols.items()}
+        keys, num_bytes = [], 0
+        for piece in in_pieces(indices, self.read_own(indices[:1])):
+            batch = _renumbered(self.read_own(piece), symbol_keys)
+            keys.append(batch_keys(batch))
+            if math.isfinite(max_bytes) and (num_bytes := num_bytes + _num_bytes(batch)) >= max_bytes:
+                break
+        return np.concatenate(keys)
+
+    def _unseen_class(self, name: str, own: Symbols, numbers: Indices) -> str | None:
+        unseen = np.flatnonzero(numbers < 0).tolist()
+        if name in self._labels:  # where an empty name is a placeholder
+            unseen = [number for number in unseen if own.names[number]]
+        if not unseen:
             return None
         classes = self._vocabularies[name]
-        known = ", ".join(map(repr, classes[:10])) + " ..." * (len(classes) > 10)
+        known = ", ".join(map(repr, classes[:_CLASSES_SHOWN]))
+        if len(classes) > _CLASSES_SHOWN:
+            known += " ..."
         source = "its vocabulary lacks" if self.slots[name].vocabulary else "training never saw"
         return (
             f"{self.place} {own.first_places[unseen[0]]}, slot {name!r}: {source} the class "
             f"{own.names[unseen[0]]!r:.80}. The classes are {known}."
         )
 
-    def pieces(self, indices: Indices, example: Batch) -> list[Indices]:
-        """The indices, in pieces that stay small if the examples are like this one."""
-        step = min(max(BYTES_PER_PIECE // max(_num_bytes(map(take_apart, example.values())), 1), 1), EXAMPLES_PER_PIECE)
-        return np.split(indices, range(step, len(indices), step))
 
-    def content_keys(self, indices: Indices, max_bytes: float = math.inf) -> Keys:
-        """A key for the contents of all slots of each example, or of the first ones that fill `max_bytes`."""
-        by_name = {name: _text_keys(own.names).view(np.int64) for name, own in self.symbols.items()}
-        keys, num_bytes = [], 0
-        for piece in self.pieces(indices, self.read_own(indices[:1])):
-            fields = [*map(take_apart, _looked_up(self.read_own(piece), by_name).values())]
-            keys.append(
-                content_keys(np.stack([content_keys(part, levels) for parts, levels in fields for part in parts], 1))
-            )
-            if (num_bytes := num_bytes + _num_bytes(fields)) >= max_bytes:
-                break
-        return np.concatenate(keys)
+def in_pieces(indices: Indices, example: Batch) -> list[Indices]:
+    """The indices, in pieces that stay small if the examples are like this one."""
+    step = examples_per_piece(_num_bytes(example))
+    return np.split(indices, range(step, len(indices), step))
 
 
-def take_apart(field: Any) -> Parts:
-    """A field's arrays of values, and its levels of offsets."""
-    if isinstance(field, list):
-        texts = [text.encode(errors="surrogatepass") for text in field]
-        return [np.frombuffer(b"".join(texts), np.uint8)], [array_offsets([*map(len, texts)])]
-    if isinstance(field, Sparse):
-        values, levels = [field.indices, field.weights], [*field.offsets, field.row_offsets]
-    else:
-        values, levels = ([field.values], list(field.offsets)) if isinstance(field, Ragged) else ([field], [])
-    return [part.numpy() for part in values if part is not None], [level.numpy() for level in levels]
-
-
-def _num_bytes(fields: Iterable[Parts]) -> int:
-    return sum(part.nbytes for values, _ in fields for part in values)
+def _num_bytes(batch: Batch) -> int:
+    return sum(part.nbytes for field in batch.values() for part in Column.of(field).parts)
 
 
 def _text_keys(texts: list[str]) -> Keys:
-    (encoded,), offsets = take_apart(texts)
-    return content_keys(encoded, offsets)
+    column = Column.of(texts)
+    return content_keys(column.values, column.levels)
 
 
-def _looked_up(batch: Batch, tables: Mapping[str, Indices]) -> Batch:
-    for name, table in tables.items():
-        field = batch[name]
-        values = torch.from_numpy(table[(field.values if isinstance(field, Ragged) else field).numpy()])
-        batch[name] = field._replace(values=values) if isinstance(field, Ragged) else values
+def _renumbered(batch: Batch, renumberings: Mapping[str, Indices]) -> Batch:
+    for name, numbers in renumberings.items():
+        if isinstance(field := batch[name], Ragged):
+            batch[name] = field._replace(values=torch.from_numpy(numbers[field.values.numpy()]))
+        else:
+            batch[name] = torch.from_numpy(numbers[field.numpy()])
     return batch

@@ -1,25 +1,20 @@
 """The examples in a JSON Lines file or a table, a piece at a time."""
 
-import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchwell.datamodules.formats.delimited import column_name, is_table, read_table
 from batchwell.datamodules.formats.text import parse_json_line, read_lines
+from batchwell.datamodules.slots.cells import ID, from_cell, match_columns
 from batchwell.errors.extras import import_extra
 from batchwell.transforms.slot import Slot
 
-ID = "id"
 EXAMPLES_PER_PIECE = 512
 BYTES_PER_PIECE = 1 << 20  # as Python's objects they take about ten times as much
 
 _PARQUET = (".parquet", ".pq")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
-_SPACE_BETWEEN_VALUES = re.compile(r"(?<=[\w.\]])\s+(?=[-\w.\[])")
-_DECIMAL_COMMA = re.compile(r"\d,\d")
 
 
 class Piece(NamedTuple):
@@ -27,6 +22,11 @@ class Piece(NamedTuple):
 
     numbers: list[int]
     samples: list[Any]
+
+
+def examples_per_piece(num_bytes: int, num_examples: int = 1) -> int:
+    """How many examples make a piece, if `num_examples` of them take `num_bytes`."""
+    return min(max(BYTES_PER_PIECE * num_examples // max(num_bytes, 1), 1), EXAMPLES_PER_PIECE)
 
 
 def place_in(path: Path) -> str:
@@ -53,38 +53,6 @@ def read_pieces(path: Path, slots: Mapping[str, Slot]) -> Iterator[Piece]:
         yield piece
 
 
-def match_columns(slots: Collection[str], columns: Iterable[Any]) -> dict[Any, str]:
-    """The slot, or `id`, that each column stands for. Names match whatever their case and their spaces."""
-    columns = list(columns)
-    loosely = {column_name(str(column)): column for column in reversed(columns)}
-    found = {name: name if name in columns else loosely.get(column_name(name)) for name in (ID, *slots)}
-    return {column: name for name, column in found.items() if column is not None}
-
-
-def from_cell(slot: Slot | None, cell: Any) -> Any:
-    """The numbers that a table's cell of text stands for: one, several between spaces, or lists in brackets."""
-    if slot is None or slot.kind in ("text", "category"):
-        return cell
-    is_single = not slot.levels and (slot.kind == "index" or (slot.kind == "dense" and not slot.item_shape))
-    if not isinstance(cell, str):
-        return (
-            [cell]
-            if slot.item_shape == (1,) and not (is_single or slot.levels) and isinstance(cell, int | float)
-            else cell
-        )
-    text = cell.strip()
-    if is_single and not text:
-        return None
-    with suppress(ValueError, RecursionError):
-        if text.startswith("["):
-            return json.loads(_SPACE_BETWEEN_VALUES.sub(",", text.replace("(", "[").replace(")", "]")))
-        if slot.kind != "dense" or not _DECIMAL_COMMA.search(text):
-            numbers = [*map(float, text.replace(",", " ").split())]
-            return numbers[0] if is_single and len(numbers) == 1 else numbers
-    is_ambiguous = slot.kind == "dense" and _DECIMAL_COMMA.search(text) and not text.startswith("[")
-    return f"{cell[:12]} (a decimal comma?)" if is_ambiguous else cell  # for the slot's check to refuse
-
-
 def _table_rows(path: Path, slots: Mapping[str, Slot]) -> Iterator[tuple[int, dict[str, Any], int]]:
     names = {name: column_name(name) for name in (ID, *slots)}
     for number, row in read_table(path, needed={*names.values()}):
@@ -92,12 +60,9 @@ def _table_rows(path: Path, slots: Mapping[str, Slot]) -> Iterator[tuple[int, di
         if not cells.keys() & slots.keys():
             raise ValueError(_no_column(path, slots, row))
         sample = {name: from_cell(slots.get(name), cell) for name, cell in cells.items()}
-        # A slot that is missing is then named beside all the columns.
-        yield (
-            number,
-            sample if cells.keys() >= slots.keys() else dict.fromkeys(row) | sample,
-            sum(map(len, cells.values())),
-        )
+        if not cells.keys() >= slots.keys():  # the error about the missing slot then lists all the columns
+            sample = dict.fromkeys(row) | sample
+        yield number, sample, sum(map(len, cells.values()))
 
 
 def _parquet_pieces(path: Path, slots: Mapping[str, Slot]) -> Iterator[Piece]:
@@ -108,11 +73,8 @@ def _parquet_pieces(path: Path, slots: Mapping[str, Slot]) -> Iterator[Piece]:
             if not slots.keys() & columns.values():
                 raise ValueError(_no_column(path, slots, file.schema_arrow.names))
             for group in range(file.num_row_groups):
-                parts = map(file.metadata.row_group(group).column, range(file.metadata.num_columns))
-                # A dictionary may have shrunk the stored size far below that of the values.
-                size = sum(part.total_uncompressed_size + 8 * part.num_values for part in parts)
-                rows = BYTES_PER_PIECE * file.metadata.row_group(group).num_rows // max(size, 1)
-                for batch in file.iter_batches(min(max(rows, 1), EXAMPLES_PER_PIECE), [group], list(columns)):
+                rows_per_piece = _rows_per_piece(file.metadata.row_group(group))
+                for batch in file.iter_batches(rows_per_piece, [group], list(columns)):
                     samples = [
                         {name: from_cell(slots.get(name), row[column]) for column, name in columns.items()}
                         for row in batch.to_pylist()
@@ -121,6 +83,13 @@ def _parquet_pieces(path: Path, slots: Mapping[str, Slot]) -> Iterator[Piece]:
                     done += len(samples)
     except (arrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is damaged, or is no Parquet file ({error}).") from error
+
+
+def _rows_per_piece(row_group: Any) -> int:
+    columns = map(row_group.column, range(row_group.num_columns))
+    # A dictionary may have shrunk the stored size far below that of the values.
+    num_bytes = sum(column.total_uncompressed_size + 8 * column.num_values for column in columns)
+    return examples_per_piece(num_bytes, row_group.num_rows)
 
 
 def _no_column(path: Path, slots: Collection[str], columns: Iterable[str]) -> str:

@@ -70,23 +70,17 @@ class SymbolCounter:
 def vocabulary_from(slot: Slot, training: Symbols) -> list[str]:
     """Classes in their natural order; or `unknown` and then the symbols, from the most frequent."""
     if not slot.split:
-        spellings: dict[str, str] = {}
-        for name in training.names:
-            if (
-                first := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-            ) != name:
-                log.warning("Training has both %r and %r, which count as two classes.", first, name)
-        return sorted(
-            training.names, key=lambda name: (0, int(name), name) if _NUMBER.fullmatch(name) else (1, 0, name)
-        )
+        _warn_of_similar_classes(training.names)
+        return sorted(training.names, key=_natural_order)
     counted = zip(training.counts, training.names, strict=True)
     kept = sorted((-times, name) for times, name in counted if times >= slot.min_count and name != slot.unknown)
     return [slot.unknown, *(name for _, name in kept)][: slot.max_size]
 
 
-def given_vocabulary(name: str, slot: Slot) -> list[str]:
+def given_vocabulary(name: str, slot: Slot) -> list[str] | None:
     """A slot's own `vocabulary`, followed by `unknown` and, for characters, the space, if it lacks those."""
-    assert slot.vocabulary is not None
+    if slot.vocabulary is None:
+        return None
     if isinstance(slot.vocabulary, str):
         if not (path := Path(slot.vocabulary).expanduser()).is_file():
             raise FileNotFoundError(f"There is no file {path.absolute()}, the vocabulary of the slot {name!r}.")
@@ -107,7 +101,9 @@ def given_vocabulary(name: str, slot: Slot) -> list[str]:
             raise ValueError(f"{place} {number}: {symbol!r:.80} holds a space; expected one symbol, with no count.")
     if not symbols:
         raise ValueError(f"The vocabulary of the slot {name!r} is empty.")
-    needed = [*[" "] * (slot.split == "characters"), slot.unknown] if slot.split else []
+    needed = [" "] if slot.split == "characters" else []
+    if slot.split:
+        needed.append(slot.unknown)
     return list(dict.fromkeys([*symbols, *needed]))
 
 
@@ -123,11 +119,27 @@ def text_rules(slot: Slot) -> dict[str, Any]:
     return {"kind": slot.kind, "split": slot.split, "lowercase": slot.lowercase, "unknown": slot.unknown}
 
 
+def _warn_of_similar_classes(names: Sequence[str]) -> None:
+    spellings: dict[str, str] = {}
+    for name in names:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            log.warning("Training has both %r and %r, which count as two classes.", first, name)
+
+
+def _natural_order(name: str) -> tuple[int, int, str]:
+    """Whole numbers come first, by value."""
+    return (0, int(name), name) if _NUMBER.fullmatch(name) else (1, 0, name)
+
+
 @cache
 def _splitter(split: str | None) -> Callable[[str], Sequence[str]]:
-    if split != "words":
-        splitters = {None: lambda name: [name.strip()], "characters": lambda text: " ".join(text.split())}
-        return splitters.get(split, str.split)
+    if split is None:
+        return lambda name: [name.strip()]
+    if split == "characters":
+        return lambda text: " ".join(text.split())
+    if split == "whitespace":
+        return str.split
     # The usual class of word characters would cut Indic words at their vowel signs.
     characters = map(chr, range(0x10000))
     marks = re.escape("".join(each for each in characters if unicodedata.category(each)[0] in "PS" and each != "_"))

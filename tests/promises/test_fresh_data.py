@@ -17,7 +17,7 @@ from torch.utils.data import Subset
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import BinarizedArrayDataModule, SlotDataModule, SpeechDataModule
 from batchwell.datamodules.loading.keys import row_keys
-from batchwell.datamodules.slots import sources
+from batchwell.datamodules.slots import collated as sources
 from batchwell.datamodules.speech.sound_file import open_sound
 from batchwell.models import SequenceClassifier
 from batchwell.scores.results import Results

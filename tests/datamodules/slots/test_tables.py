@@ -217,6 +217,15 @@ def test_a_checkpoints_vocabularies_win_over_the_data_at_hand():
         quiet_trainer().test(model, SlotDataModule(SLOTS | {"text": Slot("text", split="characters")}, test=ROWS))
 
 
+def test_a_view_follows_a_checkpoints_vocabularies():
+    trained = ready(SlotDataModule(SLOTS, train=ROWS), "fit")
+    data = ready(SlotDataModule(SLOTS, train=[("film", "good")], test=as_csv(ROWS)), "test")
+    data.datasets["test"] = data.test_dataset.select([1])
+    data.use_saved_spec(trained.spec)
+    (batch,) = data.test_dataloader()
+    assert (batch["text"].values.tolist(), batch["label"].tolist()) == ([9, 8, 6, 2, 3], [1])
+
+
 @pytest.mark.parametrize("make", [as_csv, pd.DataFrame])
 def test_the_promises_hold(make):
     rows = [{"text": "a b " * (number % 5) + str(number), "label": "xyz"[number % 3]} for number in range(23)]
