@@ -1,92 +1,81 @@
-"""The dataset of the image datamodules."""
+"""The table of images that the splits of an image datamodule are views of."""
 
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from batchwell.batch.containers import Batch
-from batchwell.datamodules.loading.dataset import BatchDataset, Indices
+from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, content_keys, row_keys
-from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.storage.table import Table
 from batchwell.transforms.images import unit_grey
 
-Columns = Mapping[str, NDArray[Any] | MappedArray]
+Part = Literal["train", "val", "test"]  # the images as they are given, before any are held out
+Arrays = Mapping[str, NDArray[Any]]
 
-_ROWS_AT_ONCE = 4096
-_PIXELS_A_READ = 640_000  # 800 digits, which stay in a CPU's cache until they are used
+_ROWS_AT_ONCE = 4096  # stored fingerprints and means depend on it
+_PIXELS_PER_READ = 640_000  # 800 digits, which stay in a CPU's cache until they are used
 
 
-class ImageDataset(BatchDataset):
-    """Some rows of parallel arrays, one of which is `image`.
+class ImageDataset(Table):
+    """A table with the column `image`.
 
     `dataset[i]["image"]` is float32 in [0, 1] and not yet binarized. A whole batch keeps the stored type.
 
     Args:
-        columns: The arrays by field name. Images `[N, H, W]` get a channel axis.
-        rows: The rows that make up this split, in its order; by default all.
-        sorted_by_class: See `BatchDataset`.
+        columns: The fields by name.
         origin: The name of a published part, whose images are told apart by row, since some may look alike.
     """
 
-    def __init__(
-        self, columns: Columns, rows: Indices | None = None, *, sorted_by_class: bool = False, origin: str = ""
-    ) -> None:
-        self.columns = columns
-        self.sorted_by_class, self.origin = sorted_by_class, origin
-        images = self._column("image")
-        self.rows = np.arange(len(images)) if rows is None else rows
-        self.image_shape = (1, *images.shape[1:]) if images.ndim == 3 else images.shape[1:]
-        self.watched_files = [column.path for column in columns.values() if isinstance(column, MappedArray)]
-        self.read_together = _PIXELS_A_READ // math.prod(self.image_shape)
-        for name in columns:
-            if (count := len(self._column(name))) != len(images):
-                raise ValueError(f"There are {len(images)} images but {count} of {name!r}; the files do not match.")
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def read(self, indices: Indices) -> Batch:
-        rows = self.rows[indices]
-        arrays = {name: self._column(name).take(rows, axis=0) for name in self.columns}
-        arrays["image"] = arrays["image"].reshape(len(rows), *self.image_shape)
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def __init__(self, columns: Mapping[str, Any], *, origin: str = "") -> None:
+        super().__init__(columns)
+        self.origin = origin
+        self.read_together = _PIXELS_PER_READ // math.prod(self._images.shape[1:])
+        self._means: dict[str, NDArray[np.float64]] = {}
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         example = super().__getitem__(index)
         return {**example, "image": unit_grey(example["image"])}
 
     @cached_property
-    def mean(self) -> NDArray[np.float64]:
-        """Each pixel's mean grey value, in [0, 1]."""
-        images = self._column("image")
-        total = sum(images[rows].sum(axis=0, dtype=np.float64) for rows in self._row_blocks())
-        return np.reshape(total / (len(self) * (255 if images.dtype == np.uint8 else 1)), self.image_shape)
-
-    @cached_property
     def fingerprint(self) -> str:
-        images = self._column("image")
-        return digest(*(digest(images[rows]).encode() for rows in self._row_blocks()))
+        return self.fingerprint_of(np.arange(len(self)))
+
+    def fingerprint_of(self, rows: Indices) -> str:
+        return digest(*(digest(self._images[block]).encode() for block in _blocks(rows)))
 
     @cached_property
     def example_keys(self) -> Keys:
+        rows = np.arange(len(self))
         if self.origin:
-            return row_keys(self.origin, self.rows)
-        return np.concatenate([content_keys(self._column("image")[rows]) for rows in self._row_blocks()])
+            return row_keys(self.origin, rows)
+        return np.concatenate([content_keys(self._images[block]) for block in _blocks(rows)])
+
+    def mean_of(self, rows: Indices) -> NDArray[np.float64]:
+        """Each pixel's mean grey value over these rows, in [0, 1]."""
+        if (name := digest(rows)) not in self._means:
+            total = sum(self._images[block].sum(axis=0, dtype=np.float64) for block in _blocks(rows))
+            white = 255 if self._images.dtype == np.uint8 else 1
+            self._means[name] = np.asarray(total) / (len(rows) * white)
+        return self._means[name]
+
+    def label_digest_of(self, rows: Indices) -> str:
+        """A digest of these rows of the columns beside the images."""
+        return digest(*(column.values[rows] for name, column in self.columns.items() if name != "image"))
 
     @property
-    def label_digest(self) -> str:
-        """A digest of the columns beside the images."""
-        return digest(*(self._column(name)[self.rows] for name in self.columns if name != "image"))
+    def _images(self) -> NDArray[Any]:
+        return self.columns["image"].values
 
-    def _column(self, name: str) -> NDArray[Any]:
-        column = self.columns[name]
-        return column.array if isinstance(column, MappedArray) else column
 
-    def _row_blocks(self) -> list[Indices]:
-        return [self.rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(self), _ROWS_AT_ONCE)]
+def with_channel_axis(arrays: Arrays) -> Arrays:
+    """Turns images `[N, H, W]` into `[N, 1, H, W]`. Other shapes and fields stay."""
+    return {name: array[:, None] if name == "image" and array.ndim == 3 else array for name, array in arrays.items()}
+
+
+def _blocks(rows: Indices) -> list[Indices]:
+    return np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))

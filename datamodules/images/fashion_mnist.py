@@ -1,9 +1,8 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf 2017; MIT), binarized afresh in every epoch."""
 
-from collections.abc import Mapping
-
 from batchwell.datamodules.images.mnist import FILES as MNIST_FILES
 from batchwell.datamodules.images.mnist import BinarizedMNISTDataModule, idx_files
+from batchwell.datamodules.images.published_files import Publication
 
 FILES = idx_files(
     (
@@ -24,6 +23,8 @@ class BinarizedFashionMNISTDataModule(BinarizedMNISTDataModule):
     """
 
     name = "Fashion-MNIST"
-    _parts = FILES
-    _folders = ("FashionMNIST", "FashionMNIST/raw", "fashion-mnist")
-    _lookalikes: Mapping[str, str] = {file.digest: "MNIST" for files in MNIST_FILES.values() for file in files}
+    _publication = Publication(
+        FILES,
+        ("FashionMNIST", "FashionMNIST/raw", "fashion-mnist"),
+        lookalikes={file.digest: "MNIST" for files in MNIST_FILES.values() for file in files},
+    )

@@ -9,18 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.datamodules.formats.text import open_file
+from batchwell.datamodules.images.dataset import Arrays, Part
 
 MAX_BYTES = 2**30
 
+_PREFIXES: dict[Part, str] = {"train": "", "test": "test"}  # of the variables in `chardata.mat`
 
-def read_chardata(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
-    """Returns `image`, `alphabet` and `character` under the prefixes `train_` and `test_`, and the git blob id."""
+
+def read_chardata(path: Path) -> tuple[dict[Part, Arrays], str]:
+    """Returns the `image`, `alphabet` and `character` of each part, and the file's git blob id."""
     content = _read_bytes(path)
-    parts = {"train": "", "test": "test"}
-    names = [prefix + name for prefix in parts.values() for name in ("data", "target", "targetchar")]
+    names = [prefix + name for prefix in _PREFIXES.values() for name in ("data", "target", "targetchar")]
     variables = _load(path, content, names)
-    arrays = {}
-    for part, prefix in parts.items():
+    parts: dict[Part, Arrays] = {}
+    for part, prefix in _PREFIXES.items():
         data, target, character = (variables[prefix + name] for name in ("data", "target", "targetchar"))
         count = character.size
         if data.shape != (784, count) or target.shape[1:] != (count,) or not count:
@@ -30,11 +32,13 @@ def read_chardata(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
             )
         if not (data.min() >= 0 and data.max() <= 1):
             raise ValueError(f"{path}: {prefix}data runs from {data.min()} to {data.max()}, not within [0, 1].")
-        # MATLAB stores each image column by column.
-        arrays[f"{part}_image"] = np.ascontiguousarray(data.T.reshape(-1, 28, 28).transpose(0, 2, 1), np.float32)
-        arrays[f"{part}_alphabet"] = target.argmax(axis=0).astype(np.int64)
-        arrays[f"{part}_character"] = character.ravel().astype(np.int64)
-    return arrays, hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
+        upright = data.T.reshape(-1, 28, 28).transpose(0, 2, 1)  # MATLAB stores each image column by column
+        parts[part] = {
+            "image": np.ascontiguousarray(upright, np.float32),
+            "alphabet": target.argmax(axis=0).astype(np.int64),
+            "character": character.ravel().astype(np.int64),
+        }
+    return parts, hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
 
 
 def matlab_to_amat(path: Path) -> None:

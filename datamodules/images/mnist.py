@@ -1,22 +1,22 @@
 """MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0), binarized afresh in every epoch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part, published_part
-from batchwell.datamodules.images.dataset import Columns
+from batchwell.datamodules.images.dataset import Part
 from batchwell.datamodules.images.idx import read_idx
-from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
+from batchwell.datamodules.images.published import PublishedImageDataModule
+from batchwell.datamodules.images.published_files import Parsed, Publication, PublishedFile
+from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
-from batchwell.datamodules.storage.folders import data_folder
 from batchwell.transforms.images import Binarization
 
+_PREFIXES: dict[Part, str] = {"train": "train", "test": "t10k"}
+_NUM_DIMENSIONS = {"image": 3, "label": 1}
 _HOSTS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist",
     "https://storage.googleapis.com/cvdf-datasets/mnist",
@@ -24,20 +24,20 @@ _HOSTS = (
 )
 
 
-def _parse(path: Path, field: str) -> tuple[dict[str, NDArray[Any]], str]:
-    values, digest = read_idx(path, 3 if field == "image" else 1)
-    return {field: values if field == "image" else values.astype(np.int64)}, digest
+def _parse(path: Path, part: Part, field: str) -> Parsed:
+    values, digest = read_idx(path, _NUM_DIMENSIONS[field])
+    return {part: {field: values if field == "image" else values.astype(np.int64)}}, digest
 
 
-def idx_files(hosts: Sequence[str], **sha256: str) -> dict[str, tuple[PublishedFile, ...]]:
+def idx_files(hosts: Sequence[str], **sha256: str) -> dict[Part, list[PublishedFile]]:
     """The four files of a dataset in MNIST's layout, by part, given the digests of their unpacked contents."""
 
-    def file(part: str, kind: str) -> PublishedFile:
-        name = f"{part.replace('test', 't10k')}-{kind}s-idx{3 if kind == 'image' else 1}-ubyte.gz"
+    def file(part: Part, field: str) -> PublishedFile:
+        name = f"{_PREFIXES[part]}-{field}s-idx{_NUM_DIMENSIONS[field]}-ubyte.gz"
         mirrors = [Mirror(f"{host}/{name}") for host in hosts]
-        return PublishedFile(name, sha256[f"{part}_{kind}s"], partial(_parse, field=kind), mirrors)
+        return PublishedFile(name, sha256[f"{part}_{field}s"], partial(_parse, part=part, field=field), mirrors)
 
-    return {part: (file(part, "image"), file(part, "label")) for part in ("train", "test")}
+    return {part: [file(part, "image"), file(part, "label")] for part in _PREFIXES}
 
 
 FILES = idx_files(
@@ -49,7 +49,7 @@ FILES = idx_files(
 )
 
 
-class BinarizedMNISTDataModule(BinarizedArrayDataModule):
+class BinarizedMNISTDataModule(PublishedImageDataModule):
     """Dynamically binarized MNIST as in the IWAE code: 59,600 training, 400 validation and 10,000 test images.
 
     A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1, and `label`, int64 `[B]`.
@@ -63,10 +63,7 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
     """
 
     name = "MNIST"
-    _files: PublishedFiles
-    _parts = FILES
-    _folders = ("MNIST", "MNIST/raw", "raw")
-    _lookalikes: Mapping[str, str] = {}
+    _publication = Publication(FILES, ("MNIST", "MNIST/raw", "raw"))
 
     def __init__(
         self,
@@ -78,15 +75,5 @@ class BinarizedMNISTDataModule(BinarizedArrayDataModule):
         mirrors: list[str] | None = None,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(val_size=val_size, binarization=binarization, **only_loader_options(self, loader))
-        self.data_dir = data_folder(data_dir)
-        files = [*self._parts["train"], *self._parts["test"]]
-        self._files = PublishedFiles(
-            files, self.data_dir, self._folders, self.cache_dir, download, mirrors, self._lookalikes
-        )
-
-    def prepare_split(self, split: Split) -> None:
-        self._files.prepare(*self._parts[published_part(split)])
-
-    def columns(self, part: Part) -> Columns:
-        return self._files.open(*self._parts[part])
+        loader = only_loader_options(self, loader)
+        super().__init__(data_dir, download, mirrors, val_size=val_size, binarization=binarization, **loader)

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Unpack
 
-from batchwell.datamodules.images.arrays import BinarizedArrayDataModule, Part
-from batchwell.datamodules.images.dataset import Columns
 from batchwell.datamodules.images.matlab import read_chardata
-from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
+from batchwell.datamodules.images.published import PublishedImageDataModule
+from batchwell.datamodules.images.published_files import Publication, PublishedFile
+from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
-from batchwell.datamodules.storage.folders import data_folder
 from batchwell.transforms.images import Binarization
 
 _HOST = "https://raw.githubusercontent.com"
@@ -26,7 +24,7 @@ CHARDATA = PublishedFile(
 )
 
 
-class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
+class BinarizedOmniglotDataModule(PublishedImageDataModule):
     """Dynamically binarized Omniglot as in the IWAE code: 23,000 training, 1,345 validation and 8,070 test images.
 
     A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1, upright; `alphabet`, int64 `[B]` from 0;
@@ -42,7 +40,7 @@ class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
     """
 
     name = "Omniglot"
-    _files: PublishedFiles
+    _publication = Publication({"train": [CHARDATA], "test": [CHARDATA]}, ["OMNIGLOT"], _PUBLISHED_SHUFFLE_SEED)
 
     def __init__(
         self,
@@ -55,19 +53,5 @@ class BinarizedOmniglotDataModule(BinarizedArrayDataModule):
         mirrors: list[str] | None = None,
         **loader: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(
-            val_size=val_size, shuffle_seed=shuffle_seed, binarization=binarization, **only_loader_options(self, loader)
-        )
-        self.data_dir = data_folder(data_dir)
-        self._files = PublishedFiles([CHARDATA], self.data_dir, ["OMNIGLOT"], self.cache_dir, download, mirrors)
-
-    def prepare_split(self, split: Split) -> None:
-        self._files.prepare(CHARDATA)
-
-    def columns(self, part: Part) -> Columns:
-        arrays = self._files.open(CHARDATA)
-        return {field: arrays[f"{part}_{field}"] for field in ("image", "alphabet", "character")}
-
-    def departures(self) -> list[str]:
-        other_split = f"shuffle_seed={self.shuffle_seed} gives another split than the published one."
-        return self._files.departures() + [other_split] * (self.shuffle_seed != _PUBLISHED_SHUFFLE_SEED)
+        protocol = {"val_size": val_size, "shuffle_seed": shuffle_seed, "binarization": binarization}
+        super().__init__(data_dir, download, mirrors, **protocol, **only_loader_options(self, loader))

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwell.datamodules.images.dataset import Arrays
+
 Source = str | Path | np.ndarray | Tensor
 
 _PART_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
@@ -17,33 +19,37 @@ _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 _OTHER_WORDS = {"name", "names", "meta", "metadata", "info", "size", "fraction"}  # notes beside the data
 
 
-def read_own_images(part: str, images: Source, labels: Source | None) -> dict[str, NDArray[Any]]:
+def read_own_images(part: str, images: Source, labels: Source | None) -> Arrays:
     """The columns `image`, as bool, uint8 or float32, and `label`, if `labels` or the images' archive has any."""
     arrays = _arrays(images, part)
-    is_archive = _is_archive(images)
-    candidates = {name: array for name, array in arrays.items() if not (is_archive and _holds_labels(name, array))}
-    columns = {"image": _grey(*_only(candidates, arrays, images, "images"))}
+    archived_labels = _labels_among(arrays) if _is_archive(images) else {}
+    candidates = {name: array for name, array in arrays.items() if name not in archived_labels}
+    if len(candidates) > 1:  # ids, class names and the like
+        candidates = {name: array for name, array in candidates.items() if array.ndim > 1}
+    grey = _grey(*_only(candidates, arrays, images, "images"))
     if labels is not None:
-        arrays = _arrays(labels, part)
-    candidates = {name: array for name, array in arrays.items() if _holds_labels(name, array)}
-    if labels is not None or (candidates and is_archive):
-        source = images if labels is None else labels
-        name, values = _only(candidates if len(arrays) > 1 else arrays, arrays, source, "labels")
-        columns["label"] = _class_numbers(name if labels is None or _is_file(labels) else f"{part}_labels", values)
-        if len(values) != len(columns["image"]):
-            raise ValueError(f"The {part} split has {len(columns['image'])} images but {len(values)} labels.")
-    return columns
+        classes = _read_labels(part, labels)
+    elif archived_labels:
+        classes = _class_numbers(*_only(archived_labels, arrays, images, "labels"))
+    else:
+        return {"image": grey}
+    if len(classes) != len(grey):
+        raise ValueError(f"The {part} split has {len(grey)} images but {len(classes)} labels.")
+    return {"image": grey, "label": classes}
 
 
-def _is_file(source: Source) -> bool:
-    return isinstance(source, str | Path)
+def _read_labels(part: str, labels: Source) -> NDArray[np.int64]:
+    if not isinstance(labels, str | Path):
+        return _class_numbers(f"{part}_labels", np.asarray(labels))
+    arrays = _arrays(labels, part)
+    return _class_numbers(*_only(_labels_among(arrays) if len(arrays) > 1 else arrays, arrays, labels, "labels"))
 
 
 def _is_archive(source: Source) -> bool:
     return isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz"
 
 
-def _arrays(source: Source, part: str) -> dict[str, NDArray[Any]]:
+def _arrays(source: Source, part: str) -> Arrays:
     """A source's arrays, by a name for messages. Of an archive that names its splits, only this part's."""
     if not isinstance(source, str | Path):
         return {f"The {part} array": np.asarray(source)}
@@ -71,15 +77,16 @@ def _words(name: str) -> set[str]:
     return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.rpartition("[")[2])}
 
 
-def _holds_labels(name: str, array: NDArray[Any]) -> bool:
-    return bool(_LABEL_WORDS & _words(name)) or ("arr" in _words(name) and array.ndim == 1)
+def _labels_among(arrays: Arrays) -> Arrays:
+    """Those that are named as labels, or are vectors that `numpy.savez` has named `arr_0` and so on."""
+    return {
+        name: array
+        for name, array in arrays.items()
+        if _LABEL_WORDS & _words(name) or ("arr" in _words(name) and array.ndim == 1)
+    }
 
 
-def _only(
-    candidates: dict[str, NDArray[Any]], arrays: dict[str, NDArray[Any]], source: Source, what: str
-) -> tuple[str, NDArray[Any]]:
-    if what == "images" and len(candidates) > 1:  # ids, class names and the like
-        candidates = {name: array for name, array in candidates.items() if array.ndim > 1}
+def _only(candidates: Arrays, arrays: Arrays, source: Source, what: str) -> tuple[str, NDArray[Any]]:
     if len(candidates) != 1:
         held = ", ".join(f"{name.rpartition('[')[2][:-1]} {array.shape}" for name, array in arrays.items())
         raise ValueError(f"{source} must have one array of {what}, but holds {held}. Save just 'images' and 'labels'.")
@@ -96,23 +103,18 @@ def _grey(name: str, source: NDArray[Any]) -> NDArray[Any]:
             f"{name} runs from {low} to {high}, but grey values are floats in [0, 1] or integers up to 255. "
             "Scale it, or cast it to uint8."
         )
+    if is_float:
+        return images.astype(np.float32, copy=False)
     # Integers that are all 0 or 1 are binary images, not nearly black ones.
-    return images.astype(np.float32 if is_float else np.uint8 if high > 1 else np.bool_, copy=False)
+    return images.astype(np.uint8 if high > 1 else np.bool_, copy=False)
 
 
 def _class_numbers(name: str, labels: NDArray[Any]) -> NDArray[np.int64]:
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if (
-        labels.ndim == 2
-        and labels.dtype.kind in "biuf"
-        and np.isin(labels, (0, 1)).all()
-        and (labels.sum(1) == 1).all()
-    ):
+    is_numeric = labels.dtype.kind in "biuf"
+    is_one_hot = is_numeric and labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+    if is_one_hot:
         labels = labels.argmax(1)
-    if (
-        labels.ndim != 1
-        or labels.dtype.kind not in "biuf"
-        or not (np.isfinite(labels) & (labels == np.rint(labels))).all()
-    ):
+    if not (is_numeric and labels.ndim == 1 and (np.isfinite(labels) & (labels == np.rint(labels))).all()):
         raise ValueError(f"{name} must hold one whole number per image, but is {labels.dtype} of shape {labels.shape}.")
     return np.array(labels, np.int64)

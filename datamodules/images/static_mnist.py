@@ -1,42 +1,43 @@
 """The fixed binarization of MNIST by Larochelle and Murray (2011)."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from numpy.typing import NDArray
-
 from batchwell.datamodules.images.amat import read_amat
-from batchwell.datamodules.images.arrays import BinarizedArrayDataModule
-from batchwell.datamodules.images.dataset import ImageDataset
+from batchwell.datamodules.images.dataset import ImageDataset, Part
 from batchwell.datamodules.images.matlab import matlab_to_amat
-from batchwell.datamodules.images.published import PublishedFile, PublishedFiles
-from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
+from batchwell.datamodules.images.published import PublishedImageDataModule
+from batchwell.datamodules.images.published_files import Parsed, Publication, PublishedFile
+from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
-from batchwell.datamodules.storage.folders import data_folder
+from batchwell.scores.facts.images import ImageFacts
 
 _ORIGIN = "www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist"
 _MATLAB_COPY = "https://raw.githubusercontent.com/mingzhang-yin/ARM-gradient/9b5f74da4e4009c5556e8d7a87c88c8e291c253d"
 
 
-def _parse(path: Path) -> tuple[dict[str, NDArray[Any]], str]:
+def _parse(path: Path, part: Part) -> Parsed:
     images, digest = read_amat(path)
-    return {"image": images}, digest
+    return {part: {"image": images}}, digest
 
 
-def _file(part: str, sha256: str) -> PublishedFile:
-    name = f"binarized_mnist_{part}.amat"
+def _file(part: Part, sha256: str) -> PublishedFile:
+    name = f"binarized_mnist_{'valid' if part == 'val' else part}.amat"
     mirrors = [Mirror(f"{scheme}://{_ORIGIN}/{name}") for scheme in ("https", "http")]
-    return PublishedFile(name, sha256, _parse, [*mirrors, Mirror(f"{_MATLAB_COPY}/{name}", matlab_to_amat)])
+    mirrors.append(Mirror(f"{_MATLAB_COPY}/{name}", matlab_to_amat))
+    return PublishedFile(name, sha256, partial(_parse, part=part), mirrors)
 
 
-FILES = {
-    "train": _file("train", "ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d"),
-    "val": _file("valid", "1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2"),
-    "test": _file("test", "e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c"),
+FILES: dict[Part, list[PublishedFile]] = {
+    "train": [_file("train", "ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d")],
+    "val": [_file("val", "1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2")],
+    "test": [_file("test", "e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c")],
 }
 
 
-class StaticMNISTDataModule(BinarizedArrayDataModule):
+class StaticMNISTDataModule(PublishedImageDataModule):
     """MNIST in Larochelle's fixed binarization: 50,000 training, 10,000 validation and 10,000 test images.
 
     A batch has `image`, float32 `[B, 1, 28, 28]` of 0 and 1. The files hold no labels. The test file
@@ -49,7 +50,7 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
     """
 
     name = "fixed MNIST"
-    _files: PublishedFiles
+    _publication = Publication(FILES, ["BinaryMNIST"])
 
     def __init__(
         self,
@@ -60,25 +61,15 @@ class StaticMNISTDataModule(BinarizedArrayDataModule):
         **loader: Unpack[LoaderOptions],
     ) -> None:
         # The threshold acts only on pixels that the user's transforms have made grey.
-        super().__init__(binarization="threshold", **only_loader_options(self, loader))
-        self.data_dir = data_folder(data_dir)
-        files = list(FILES.values())
-        self._files = PublishedFiles(files, self.data_dir, ["BinaryMNIST"], self.cache_dir, download, mirrors)
+        super().__init__(data_dir, download, mirrors, binarization="threshold", **only_loader_options(self, loader))
 
-    def prepare_split(self, split: Split) -> None:
-        self._files.prepare(_file_of(split))
-
-    def load_split(self, split: Split) -> ImageDataset:
-        file = _file_of(split)
-        return ImageDataset(self._files.open(file), sorted_by_class=file is FILES["test"], origin=file.name)
+    def open_part(self, part: Part) -> ImageDataset:
+        dataset = self._files.open(part, origin=FILES[part][0].name)
+        dataset.sorted_by_class = part == "test"
+        return dataset
 
     def resume_settings(self) -> dict[str, Any]:
         return {}
 
-    def describe(self) -> dict[str, Any]:
-        protocol = {"dataset": self._files.name_of(self.name), "binarization": "fixed", "departures": self.departures()}
-        return {**super().describe(), "protocol": protocol}
-
-
-def _file_of(split: Split) -> PublishedFile:
-    return FILES["test" if split == "predict" else split]
+    def _facts(self) -> ImageFacts:
+        return replace(super()._facts(), binarization="fixed")

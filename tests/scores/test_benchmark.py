@@ -201,7 +201,7 @@ def test_what_is_unknown_is_a_departure():
 def test_a_split_that_is_changed_after_setup_is_not_the_benchmark():
     model, datamodule = vae(), ready(mnist())
     trainer().fit(model, datamodule)
-    datamodule.test_dataset.rows = datamodule.test_dataset.rows[:3]
+    datamodule.datasets["test"] = datamodule.test_dataset.select([0, 1, 2])
     trainer().test(model, datamodule, verbose=False)
     assert_departs(results(".")["protocol"], "The test dataset was changed")
 

@@ -60,6 +60,20 @@ def test_statistics_are_of_the_training_split_alone(tmp_path):
         load_dataset_from_name("mnist")
 
 
+def test_a_view_in_place_of_the_training_split_has_its_own_mean():
+    images = np.random.default_rng(0).random((9, 2, 2), np.float32)
+    datamodule = ready(BinarizedArrayDataModule(images, val_size=2))
+    datamodule.datasets["train"] = datamodule.train_dataset.select([5, 1])
+    np.testing.assert_allclose(datamodule.train_mean[0], images[[5, 1]].mean(axis=0), rtol=1e-6)
+    assert column(datamodule.train_dataloader()).shape == (2, 1, 2, 2)
+
+
+@pytest.mark.parametrize(("hook", "successor"), [("columns", "open_part"), ("departures", "describe")])
+def test_an_override_of_a_hook_that_is_gone_is_refused(hook, successor):
+    with pytest.raises(TypeError, match=f"defines {hook}.*Use {successor}"):
+        type("Old", (BinarizedMNISTDataModule,), {hook: lambda self: None})
+
+
 def test_training_noise_is_fresh_and_evaluation_noise_is_fixed(tmp_path):
     write_mnist(tmp_path)
     one = ready(BinarizedMNISTDataModule(tmp_path, val_size=4, seed=1))
@@ -167,14 +181,15 @@ def test_a_bad_amat_file_is_refused(tmp_path, damage, message):
         ready(StaticMNISTDataModule(tmp_path))
 
 
-def test_parsed_text_is_cached_until_the_file_changes(tmp_path, monkeypatch):
+def test_parsed_text_is_cached_until_the_file_changes(tmp_path):
+    def cached_arrays():
+        ready(StaticMNISTDataModule(tmp_path, cache_dir="cache"))
+        return {path: path.stat().st_ctime_ns for path in (tmp_path / "cache").rglob("*.npy")}
+
     parts = write_static_mnist(tmp_path)
-    ready(StaticMNISTDataModule(tmp_path))
-    with monkeypatch.context() as patch:
-        patch.setattr("batchwell.datamodules.images.static_mnist.read_amat", pytest.fail)
-        ready(StaticMNISTDataModule(tmp_path))
+    assert cached_arrays() == cached_arrays() != {}
     save(tmp_path / "binarized_mnist_train.amat", amat_bytes(parts["train"][:3]))
-    assert len(ready(StaticMNISTDataModule(tmp_path)).train_dataset) == 3
+    assert len(ready(StaticMNISTDataModule(tmp_path, cache_dir="cache")).train_dataset) == 3
 
 
 def test_omniglot_stands_upright_in_the_published_split(tmp_path):

@@ -114,10 +114,10 @@ def test_the_matlab_mirror_of_fixed_mnist_is_converted_and_verified(server, tmp_
     images = np.random.default_rng(0).integers(0, 2, (5, 784))
     savemat(matlab := io.BytesIO(), {"X": images.astype(float)})
     digest = hashlib.sha256(amat_bytes(images)).hexdigest()
-    for split, file in static_mnist.FILES.items():
+    for split, (file,) in static_mnist.FILES.items():
         server.files[file.name] = matlab.getvalue()
         mirror = file.mirrors[-1]._replace(url=f"{server.url}/good/{file.name}")
-        monkeypatch.setitem(static_mnist.FILES, split, dataclasses.replace(file, digest=digest, mirrors=[mirror]))
+        monkeypatch.setitem(static_mnist.FILES, split, [dataclasses.replace(file, digest=digest, mirrors=[mirror])])
     StaticMNISTDataModule(tmp_path).prepare_data()
     assert (tmp_path / "BinaryMNIST" / "binarized_mnist_test.amat").read_bytes() == amat_bytes(images)
 
