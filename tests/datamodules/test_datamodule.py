@@ -103,6 +103,13 @@ def test_spec_is_plain_and_describes_the_transformed_batch():
     assert spec["protocol"]["benchmark"] is False
 
 
+def test_a_split_that_is_resized_in_place_is_marked():
+    datamodule = ready(Numbers())
+    datamodule.test_dataset.size, datamodule.test_dataset.lengths = 3, None
+    assert "The test dataset was changed after setup." in datamodule.spec["split_departures"]["test"]
+    assert not datamodule.is_altered("val")
+
+
 def test_a_dataset_gives_single_examples_to_a_stock_loader():
     dataset = ready(Numbers()).val_dataset
     torch.testing.assert_close(next(iter(DataLoader(dataset, batch_size=5))), dataset.batch(torch.arange(5).numpy()))

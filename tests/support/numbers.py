@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from batchwell.datamodules import BaseDataModule
-from batchwell.datamodules.loading.dataset import BatchDataset
+from batchwell.datamodules import BaseDataModule, BatchDataset
 from batchwell.transforms import RandomTransform
 
 

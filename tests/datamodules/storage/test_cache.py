@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchwell.datamodules.storage.arrays import MappedArray
-from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules import CacheEntry, MappedArray
 from batchwell.saving.whole_files import write_whole
 
 fork = multiprocessing.get_context("fork")

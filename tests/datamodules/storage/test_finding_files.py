@@ -7,7 +7,6 @@ import pickle
 import pytest
 
 from batchwell.datamodules import YouTube8MDataModule
-from batchwell.datamodules.youtube8m.vocabulary import read_vocabulary
 from tests.support.shards import made_up_videos, opened, paddle_entry, write_shard
 
 
@@ -18,6 +17,10 @@ def folder(tmp_path):
         write_shard(folder / f"{name}.tfrecord", made_up_videos(1, prefix=f"{name}:"))
     (folder / "train_download_plan.json").write_text("{}")
     return folder
+
+
+def class_names(path, num_classes):
+    return YouTube8MDataModule(path.parent, vocabulary=path.name, num_classes=num_classes).class_names
 
 
 def shard_names(folder, files):
@@ -95,7 +98,7 @@ def test_names_go_by_the_index_column(folder):
 @pytest.mark.parametrize("delimiter", ";\t")
 def test_a_spreadsheets_delimiters(tmp_path, delimiter):
     (tmp_path / "v.csv").write_text("Index|Name\n1|Rock, paper\n".replace("|", delimiter))
-    assert read_vocabulary(tmp_path / "v.csv", 2) == ["class 0", "Rock, paper"]
+    assert class_names(tmp_path / "v.csv", 2) == ["class 0", "Rock, paper"]
 
 
 def test_a_vocabulary_is_optional_unless_it_is_named(folder):
@@ -122,7 +125,7 @@ def test_a_vocabulary_is_optional_unless_it_is_named(folder):
 def test_a_bad_vocabulary_names_the_cause(tmp_path, text, message):
     (tmp_path / "v.csv").write_bytes(text)
     with pytest.raises(ValueError, match=message):
-        read_vocabulary(tmp_path / "v.csv", 4)
+        class_names(tmp_path / "v.csv", 4)
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])

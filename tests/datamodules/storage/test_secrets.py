@@ -10,13 +10,13 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.callbacks import ResultsWriter
-from batchwell.datamodules import YouTube8MDataModule
+from batchwell.datamodules import BinarizedMNISTDataModule, YouTube8MDataModule
 from batchwell.datamodules.storage.credentials import Credentials
-from batchwell.datamodules.storage.download import Mirror, download
 from batchwell.datamodules.youtube8m.download import download_youtube8m
 from batchwell.models import VideoClassifier
 from batchwell.saving.redaction import HIDDEN
 from tests.support.helpers import assert_same_batches, quiet_trainer, ready
+from tests.support.image_files import publish_mnist, write_mnist
 from tests.support.shards import made_up_videos, opened, write_shard
 from tests.support.web import serve
 
@@ -133,15 +133,18 @@ def test_an_error_quotes_no_password(web, options):
     assert PASSWORD not in whole_message(caught.value)
 
 
-def test_a_mirror_gets_its_password_and_no_message_does(web, tmp_path, caplog):
+def test_a_mirror_gets_its_password_and_no_message_does(web, tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.INFO)
-    assert download([Mirror(f"{web.private}/train0.tfrecord")], tmp_path / "got/a", lambda path: None) == []
+    write_mnist(tmp_path / "site", name="{}-{}-idx{}-ubyte.gz")
+    publish_mnist(tmp_path / "site", monkeypatch)
+    assert len(ready(BinarizedMNISTDataModule("a", mirrors=[web.private]), "test").test_dataset) == 10
     web.secret = "another"
-    (failure,) = download([Mirror(f"{web.private}/train0.tfrecord")], tmp_path / "got/b", lambda path: None)
+    with pytest.raises(FileNotFoundError, match=r"HTTP 401.*netrc") as failure:
+        BinarizedMNISTDataModule("b", mirrors=[web.private]).prepare_data()
     with pytest.raises(OSError, match=r"HTTP 401.*netrc") as caught:
         download_youtube8m("got", mirror=web.private)
     assert "Downloading http" in caplog.text
-    assert PASSWORD not in failure + caplog.text + whole_message(caught.value)
+    assert PASSWORD not in whole_message(failure.value) + caplog.text + whole_message(caught.value)
 
 
 def checkpoint_of(data):
