@@ -51,8 +51,8 @@ class StopOnNaN(Callback):
         finite = torch.stack([loss.sum() for _, loss in losses]).isfinite().tolist() if losses else []
         first = min((step for (step, _), is_finite in zip(losses, finite, strict=True) if not is_finite), default=0)
         if trainer.strategy.reduce_boolean_decision(first > 0, all=False):
-            firsts = trainer.strategy.all_gather(torch.tensor([first], device=trainer.strategy.root_device))
-            raise ValueError(f"The loss is NaN or infinite at step {int(firsts[firsts > 0].min())}. {_ADVICE}")
+            of_ranks = trainer.strategy.all_gather(torch.tensor([first], device=trainer.strategy.root_device))
+            raise ValueError(f"The loss is NaN or infinite at step {int(of_ranks[of_ranks > 0].min())}. {_ADVICE}")
 
 
 def require_finite(trainer: Trainer) -> None:

@@ -42,7 +42,8 @@ class ErrorWriter(Callback):
     ) -> None:
         if not (isinstance(outputs, dict) and {"reference", "hypothesis"} <= outputs.keys()):
             return
-        fields, size = batch if isinstance(batch, dict) else {}, len(outputs["reference"])
+        fields = batch if isinstance(batch, dict) else {}
+        size = len(outputs["reference"])
         indices = fields["index"].tolist() if "index" in fields else range(len(self._rows), len(self._rows) + size)
         dataset = getattr(trainer.test_dataloaders, "dataset", None)
         known = dataset.speakers(indices) if isinstance(dataset, SpeechDataset) and "index" in fields else [""] * size

@@ -1,4 +1,4 @@
-"""Giving each step's random numbers an address."""
+"""Seeding each step's random numbers from its place in the run."""
 
 import hashlib
 import os
@@ -38,13 +38,13 @@ class ExactResume(Callback):
         self._reseed(trainer, "val", f"{dataloader_idx}/{batch_idx}")
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._put_back(trainer, "val")
+        self._restore_generators(trainer, "val")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._put_back(trainer, "train")
+        self._restore_generators(trainer, "train")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._put_back(trainer, "val")
+        self._restore_generators(trainer, "val")
 
     def _reseed(self, trainer: Trainer, split: str, step: str) -> None:
         device = trainer.strategy.root_device
@@ -55,6 +55,6 @@ class ExactResume(Callback):
         address = f"{base}/{split}/{step}/{trainer.global_rank}"
         seed_torch(int.from_bytes(hashlib.blake2b(address.encode(), digest_size=7).digest()), device)
 
-    def _put_back(self, trainer: Trainer, split: str) -> None:
+    def _restore_generators(self, trainer: Trainer, split: str) -> None:
         if states := self._states_before.pop(split, None):
             set_torch_states(states, trainer.strategy.root_device)

@@ -36,7 +36,7 @@ class DataCLI(BatchwellCLI):
         self.datamodule = self.parser.instantiate_classes(self.config)["data"]
 
     def prepared_datamodule(self) -> BaseDataModule:
-        """The datamodule, with every split open that is there."""
+        """The datamodule, with every available split open."""
         if not isinstance(self.datamodule, BaseDataModule):
             raise TypeError(f"{self.command} needs a batchwell datamodule, but got {type(self.datamodule).__name__}.")
         self.datamodule.prepare_data()

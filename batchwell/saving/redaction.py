@@ -38,6 +38,7 @@ _LOGIN = re.compile(
     re.IGNORECASE,
 )
 _PARAMETER = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<value>(?:(?!::)[^\s&#'\"])*[^\s&#'\".,:;)\]}])")
+_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!(?:.*_){3})[\w+/=-]{20,}")
 _ASSIGNMENT = re.compile(
     r"(?<![\w.?&/-])(?P<name>[\w.-]+)(?:=|['\"]: ?)"
     r"(?=(?P<quote>['\"]?)(?P<value>(?<=['\"])[^'\"]+|[^\s'\";,&(){}\[\]]+))"
@@ -71,7 +72,7 @@ def drop_hidden(value: Any) -> tuple[Any, list[str]]:
         places = ((key, each, f"{name}.{key}" if name else str(key)) for key, each in entries)
         cleaned = {without_hidden(key, place): without_hidden(each, place) for key, each, place in places}
         kept = {key: each for key, each in cleaned.items() if each is not HIDDEN}
-        return kept if isinstance(item, Mapping) else _like(item, list(kept.values()))
+        return kept if isinstance(item, Mapping) else _same_type_as(item, list(kept.values()))
 
     result = without_hidden(value, "")
     return None if result is HIDDEN else result, names
@@ -89,7 +90,8 @@ def _redact(value: Any, *, by_name: bool, in_storage_options: bool) -> Any:
         text = _redact_text(str(value))
         return value if text == str(value) else text
     if isinstance(value, list | tuple):
-        return _like(value, [_redact(item, by_name=by_name, in_storage_options=in_storage_options) for item in value])
+        items = [_redact(item, by_name=by_name, in_storage_options=in_storage_options) for item in value]
+        return _same_type_as(value, items)
     if not isinstance(value, Mapping):
         return value
     if len(value) > 1 and not in_storage_options and all(type(item) in (int, float) for item in value.values()):
@@ -137,9 +139,7 @@ def _hide_parameter(match: re.Match[str]) -> str:
 
 def _is_secret(name: str, value: object) -> bool:
     *_, kind, last = ["", "", *(word for word in _words(name) if word not in ("header", "value"))]
-    looks_random = (
-        isinstance(value, str) and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])(?!(?:.*_){3})[\w+/=-]{20,}", value) is not None
-    )
+    looks_random = isinstance(value, str) and _RANDOM_TEXT.fullmatch(value) is not None
     is_number = re.fullmatch(r"[-\d.e, ()[\]]{1,12}", str(value)) is not None
     is_size = is_number and kind not in ("", *_KINDS_OF_SECRET_KEY)  # as in d_token=192
     return (
@@ -154,7 +154,7 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)] or [""]
 
 
-def _like(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+def _same_type_as(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
     with suppress(AttributeError, TypeError):
         return sequence._make(items)  # type: ignore[union-attr]  # a named tuple
     return items if isinstance(sequence, list) else tuple(items)

@@ -18,6 +18,9 @@ SAMPLE_RATE = 16_000
 _FFT_SIZE, _HOP = 256, 128
 _SILENCE = "h#"
 _UNVOICED = ("ch", "f", "hh", "k", "p", "s", "sh", "t", "th")
+# The lowest and the highest values of three formants.
+_VOICED_FORMANTS_HZ = ([250, 900, 2400], [900, 2400, 4200])
+_UNVOICED_FORMANTS_HZ = ([1500, 3000, 5000], [3000, 5000, 7500])
 # The speakers that the timit-sample config holds out come first, so that it runs on this corpus too.
 _FIRST_TRAIN_SPEAKERS = ("fvmh0", "maeb0", "mcpm0")
 _NOTICE = "Synthetic sounds in TIMIT's formats, written by batchwell. This is not speech, and not TIMIT.\n"
@@ -64,13 +67,15 @@ def write_timit(
     names = [*SA_SENTENCES, *(f"{'sx' if n % 8 < 5 else 'si'}{n + 3}" for n in range(sentences))]
     for number, (part, speaker) in enumerate(tqdm(speakers, "Synthesizing", unit="speaker", disable=None, leave=False)):
         rng = np.random.default_rng([seed, *speaker.encode()])
-        pitch, tract = rng.uniform(170, 230) if speaker[0] == "f" else rng.uniform(95, 135), rng.uniform(0.97, 1.03)
-        home = root / part / f"DR{number % 8 + 1}" / speaker.upper()
-        home.mkdir(parents=True)
+        pitch = rng.uniform(170, 230) if speaker[0] == "f" else rng.uniform(95, 135)
+        tract = rng.uniform(0.97, 1.03)
+        speaker_folder = root / part / f"DR{number % 8 + 1}" / speaker.upper()
+        speaker_folder.mkdir(parents=True)
         spectra = _spectra(tract)
         for name in names:
-            phones, bounds = _script(rng, seconds)
-            _write_utterance(home / name.upper(), _speak(rng, phones, bounds, pitch, spectra), phones, bounds)
+            phones, bounds = _random_phones(rng, seconds)
+            samples = _synthesize(rng, phones, bounds, pitch, spectra)
+            _write_utterance(speaker_folder / name.upper(), samples, phones, bounds)
     return root
 
 
@@ -90,17 +95,16 @@ def _spectra(tract: float) -> NDArray[np.float64]:
     spectra = []
     for phone in PHONES:
         sound = fold(phone, 39) or phone
-        low, high = (
-            ([1500, 3000, 5000], [3000, 5000, 7500]) if sound in _UNVOICED else ([250, 900, 2400], [900, 2400, 4200])
-        )
+        low, high = _UNVOICED_FORMANTS_HZ if sound in _UNVOICED else _VOICED_FORMANTS_HZ
         formants = np.random.default_rng(list(sound.encode())).uniform(low, high)
         formants *= np.random.default_rng(list(phone.encode())).uniform(0.96, 1.04, 3)
         peaks = np.exp(-0.5 * ((hertz[:, None] - formants) / (50 + formants / 25)) ** 2) @ [1.0, 0.6, 0.3]
-        spectra.append((peaks + 0.01) * (0.0 if phone == _SILENCE else 0.02 if sound == "sil" else 1.0))
+        loudness = 0.02 if sound == "sil" else 1.0
+        spectra.append((peaks + 0.01) * (0.0 if phone == _SILENCE else loudness))
     return np.stack(spectra)
 
 
-def _script(rng: np.random.Generator, seconds: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _random_phones(rng: np.random.Generator, seconds: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Random phones between two silences, and the samples at which they start and end."""
     length = seconds * np.clip(rng.lognormal(-0.036, 0.27), 0.3, 2.5)
     spoken = np.array([number for number, phone in enumerate(PHONES) if phone != _SILENCE])
@@ -111,22 +115,22 @@ def _script(rng: np.random.Generator, seconds: float) -> tuple[NDArray[np.int64]
     return phones, (shares / shares[-1] * length * SAMPLE_RATE).astype(np.int64)
 
 
-def _speak(
+def _synthesize(
     rng: np.random.Generator,
     phones: NDArray[np.int64],
     bounds: NDArray[np.int64],
     pitch: float,
     spectra: NDArray[np.float64],
 ) -> NDArray[np.float32]:
-    sounding = np.repeat(phones, np.diff(bounds))
-    hertz = pitch * np.linspace(1.1, 0.9, len(sounding))
+    phone_of_sample = np.repeat(phones, np.diff(bounds))
+    hertz = pitch * np.linspace(1.1, 0.9, len(phone_of_sample))
     buzz = np.diff(np.cumsum(hertz / SAMPLE_RATE).astype(int), prepend=0) * np.sqrt(SAMPLE_RATE / pitch)
-    hiss, room = rng.standard_normal((2, len(sounding)), dtype=np.float32)
+    hiss, room = rng.standard_normal((2, len(phone_of_sample)), dtype=np.float32)
     unvoiced = np.array([fold(phone, 39) in _UNVOICED for phone in PHONES])
-    source = torch.from_numpy(np.where(unvoiced[sounding], hiss, buzz + 0.1 * hiss)).float()
+    source = torch.from_numpy(np.where(unvoiced[phone_of_sample], hiss, buzz + 0.1 * hiss)).float()
     window = torch.hann_window(_FFT_SIZE)
     frames = torch.stft(source, _FFT_SIZE, _HOP, window=window, return_complex=True)
-    frames *= torch.from_numpy(spectra[np.r_[sounding, sounding[-1]][::_HOP]].T).float()
+    frames *= torch.from_numpy(spectra[np.r_[phone_of_sample, phone_of_sample[-1]][::_HOP]].T).float()
     voice = torch.istft(frames, _FFT_SIZE, _HOP, window=window, length=len(source)).numpy()
     return np.asarray(0.1 * voice + 0.0005 * room, dtype=np.float32)
 

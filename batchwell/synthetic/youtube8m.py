@@ -112,11 +112,12 @@ def _ratings(scenes: NDArray[np.int64], labels: list[int]) -> dict[str, list[Any
     """Each of the video's classes, rated in each whole segment: present if it fills most of that."""
     starts = range(0, len(scenes) - SEGMENT_FRAMES + 1, SEGMENT_FRAMES)
     rated = list(itertools.product(starts, labels))
+    shares = [np.mean(scenes[start : start + SEGMENT_FRAMES] == label) for start, label in rated]
     return {
         "segment_start_times": [start for start, _ in rated],
         "segment_end_times": [start + SEGMENT_FRAMES for start, _ in rated],
         "segment_labels": [label for _, label in rated],
-        "segment_scores": [float(np.mean(scenes[start:][:SEGMENT_FRAMES] == label) > 0.5) for start, label in rated],
+        "segment_scores": [float(share > 0.5) for share in shares],
     }
 
 

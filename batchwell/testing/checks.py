@@ -99,8 +99,9 @@ def _check_repeats(make: Make) -> None:
     require_equal(runs[1], runs[0], "a second datamodule")
     require_equal(_first_batches(datamodule), runs[0], "a second pass")
     other_seed = _first_batches(_open(make, seed=2))
-    for name in (name for name in other_seed if not name.startswith("train")):
-        require_equal(other_seed[name], runs[0][name], f"with another seed, {name}")
+    for name, batches in other_seed.items():
+        if not name.startswith("train"):
+            require_equal(batches, runs[0][name], f"with another seed, {name}")
 
 
 def _check_examples(make: Make) -> None:
@@ -132,11 +133,10 @@ def _check_ranks(make: Make) -> None:
         sampler = _loader(datamodule, split).sampler
         drawn = sampler.batching.draw(sampler.examples, np.random.default_rng(0))
         is_weighted = split == "train" and not np.array_equal(np.sort(drawn), np.sort(sampler.examples))
+        num_epochs = 3 if split == "train" else 1
         for world_size in range(1, min(size, 3) + 1):
             try:
-                epochs = [
-                    _shares(datamodule, split, world_size, epoch) for epoch in range(3 if split == "train" else 1)
-                ]
+                epochs = [_batches_of_ranks(datamodule, split, world_size, epoch) for epoch in range(num_epochs)]
             except ValueError as error:
                 if world_size > 1 and "drop_last" in str(error):  # a refusal, where the examples are too few to share
                     continue
@@ -152,7 +152,7 @@ def _check_ranks(make: Make) -> None:
                 require(may_drop or len(seen) == size, f"{place} gives {len(seen)} of its {size} examples")
 
 
-def _shares(datamodule: BaseDataModule, split: Split, world_size: int, epoch: int) -> list[list[Any]]:
+def _batches_of_ranks(datamodule: BaseDataModule, split: Split, world_size: int, epoch: int) -> list[list[Any]]:
     """The examples of each batch of each rank."""
     shares = []
     for rank in range(world_size):
@@ -208,11 +208,11 @@ def _open(make: Make, **options: Any) -> BaseDataModule:
     return datamodule
 
 
-def _loader(datamodule: BaseDataModule, split: Split, *, or_stock: bool = False) -> Loader:
+def _loader(datamodule: BaseDataModule, split: Split, *, allow_stock: bool = False) -> Loader:
     given = getattr(datamodule, f"{split}_dataloader")()
     loader: Loader = given[0] if isinstance(given, list | tuple) else given  # further ones are of other data
     problem = f"{split}_dataloader must return self.loader({split!r}), which follows the plan"
-    require(or_stock or isinstance(loader, Loader), problem)
+    require(allow_stock or isinstance(loader, Loader), problem)
     return loader
 
 
@@ -221,8 +221,9 @@ def _first_batches(datamodule: BaseDataModule) -> dict[str, list[Any]]:
     datamodule.set_epoch(0)
     batches = {}
     for split in datamodule.datasets:
-        loader = _loader(datamodule, split, or_stock=True)
-        for name in ("train, epoch 0", "train, epoch 1") if split == "train" else (split,):
+        loader = _loader(datamodule, split, allow_stock=True)
+        passes = ["train, epoch 0", "train, epoch 1"] if split == "train" else [split]
+        for name in passes:
             # Copied once they are all held, so that neither an overwritten buffer nor a later pass can hide a change.
             batches[name] = copy.deepcopy(list(islice(loader, _NUM_BATCHES)))
     return batches

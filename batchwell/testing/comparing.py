@@ -34,7 +34,7 @@ def require_equal(found: Any, expected: Any, place: str, *, tolerance: float = 0
         one, other = torch.as_tensor(found), torch.as_tensor(expected)
         layouts = [f"{each.dtype} {list(each.shape)}" for each in (one, other)]
         require(layouts[0] == layouts[1], f"{place} is {layouts[0]}, not {layouts[1]}")
-        margin = tolerance * other.is_floating_point()
+        margin = tolerance if other.is_floating_point() else 0.0
         require(torch.allclose(one, other, margin, margin, equal_nan=True), f"{place} has other values")
     else:
         both_nan = found != found and expected != expected

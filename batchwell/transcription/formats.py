@@ -35,11 +35,9 @@ def _json_line(transcript: TimedTranscript) -> str:
     tokens = [{"text": text, "start": round(start, 3), "end": round(end, 3)} for text, start, end in transcript.tokens]
     path, offset, duration, channel, in_samples = transcript.recording.clip
     # As a manifest names it, so that the line can be aligned or trained on.
-    span = (
-        {"start": offset, "stop": (offset or 0) + (duration or 0)}
-        if in_samples
-        else {"offset": offset, "duration": duration}
-    )
+    span = {"offset": offset, "duration": duration}
+    if in_samples:
+        span = {"start": offset, "stop": (offset or 0) + (duration or 0)}
     clip = {name: value for name, value in {**span, "channel": channel}.items() if value is not None}
     facts = {
         "id": transcript.recording.id,

@@ -35,10 +35,15 @@ def averaged():
     return json.loads(Path("both.json").read_text())
 
 
-def test_members_that_are_the_benchmark_make_an_ensemble_that_is():
+def test_members_that_are_the_benchmark_make_an_ensemble_that_is(capsys):
     fit("a")
     fit("b", "--model.encoder=moe")
-    protocol = averaged()["protocol"]
+    capsys.readouterr()
+    saved = averaged()
+    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (header, [row[0] for row in rows]) == (list(saved["metrics"]), ["a", "b", "average"])
+    assert rows[-1][1:] == [f"{score:.4f}" for score in saved["metrics"].values()]
+    protocol = saved["protocol"]
     assert (protocol["benchmark"], protocol["departures"], protocol["dataset"]) == (True, [], "AudioSet")
     assert "encoder" not in protocol
     for run in "ab":

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader, get_worker_info
 
 from batchwell import Ragged, datamodules
 from batchwell.datamodules import BaseDataModule, BatchDataset, FixedSize, Plan, Steps
 from batchwell.testing import check_datamodule
-from batchwell.training.generators import seed_globals
 from batchwell.transforms import InputsAndTargets, SortByLength, SpecAugment, Transpose
 from tests.release.cases import DATAMODULES, write_data
 from tests.support.samples import TWELVE_SLOTS, random_samples
@@ -282,9 +282,9 @@ def test_a_check_that_fails_leaves_the_generators_alone_too():
         def load_split(self, split):
             return Random()
 
-    seed_globals(5, torch.device("cpu"))
+    seed_everything(5)
     expected = draws()
-    seed_globals(5, torch.device("cpu"))
+    seed_everything(5)
     with pytest.raises(AssertionError, match="the same seed gives the same batches"):
         check_datamodule(RandomDataModule)
     assert draws() == expected

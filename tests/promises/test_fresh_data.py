@@ -20,8 +20,8 @@ from batchwell.datamodules.loading.keys import row_keys
 from batchwell.datamodules.slots import collated as sources
 from batchwell.datamodules.speech.sound_file import open_sound
 from batchwell.models import SequenceClassifier
-from batchwell.scores.results import Results
 from batchwell.transforms import Slot
+from tests.support.commands import results
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.jobs import assert_carries_on, train
 from tests.support.speech_files import write_speech
@@ -157,7 +157,7 @@ def test_overlap_between_map_style_datasets_is_a_departure(whole, first, count, 
     model, trainer = SequenceClassifier(), quiet_trainer(max_epochs=1, callbacks=[ResultsWriter()])
     trainer.fit(model, datamodule)
     trainer.test(model, datamodule, verbose=False)
-    found = [each for each in Results(Path("results.json")).protocol("test")["departures"] if "trained on" in each]
+    found = [each for each in results(".")["protocols"]["test"]["departures"] if "trained on" in each]
     assert found == (["The model was trained on at least 30 of the 50 examples that are scored."] if count else [])
     assert ("Training shares 30 of the 50 examples of the test split" in caplog.text) == bool(count)
 

@@ -117,7 +117,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.trainer._signal_connector.answer()
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """`Signals.answer` takes its place. This one waits for the device, and hears only the first rank."""
+        """`Signals.answer` takes its place. This one waits for the device, and notices only the first rank's signal."""
 
     def _replay_pass(self, data_fetcher: _DataFetcher) -> None:
         if self.batch_progress.is_last_batch:

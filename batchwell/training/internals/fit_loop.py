@@ -121,9 +121,10 @@ class FitLoop(_FitLoop):
         super().on_advance_start()
         self.epoch_loop.held = {}
         # Lightning skips `on_train_epoch_start` in mid-epoch, but two of its callbacks rely on it.
-        for callback in self.trainer.callbacks if self.restarted_mid_epoch else ():
-            if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
-                callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+        if self.restarted_mid_epoch:
+            for callback in self.trainer.callbacks:
+                if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+                    callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
 
     def on_advance_end(self) -> None:
         self._restarting = False  # or Lightning would not step a scheduler on plateaus

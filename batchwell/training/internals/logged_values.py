@@ -77,9 +77,10 @@ class LoggedValues(_ResultCollection):
         for key, each in saved.items():
             meta = _Metadata(**each["settings"], reduce_fx=each["reduction"])
             meta.sync = _Sync(fn=trainer.strategy.reduce, _should=each["is_synced"])
-            if state := each["sums"] or (
-                meta.metric_attribute in modules and {"value": modules[meta.metric_attribute]}
-            ):
+            state = each["sums"]
+            if not state and meta.metric_attribute in modules:
+                state = {"value": modules[meta.metric_attribute]}
+            if state:
                 self[key] = entry = _ResultMetric(meta, is_tensor=bool(each["sums"]))
                 vars(entry).update(state, _update_count=1)
                 self.restored[key] = each["sums"]
@@ -91,5 +92,7 @@ def count_examples(batch: Any, loader: object) -> int | None:
         return len(index)
     if size := getattr(loader, "latest_batch_size", None):  # a transform has made something else of the batch
         return int(size)
-    fields = batch.values() if isinstance(batch, Mapping) else batch if type(batch) in (list, tuple) else [batch]
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    fields = batch if type(batch) in (list, tuple) else [batch]
     return next((field.batch_size for field in fields if isinstance(field, Ragged | Sparse)), None)
