@@ -81,7 +81,7 @@ def _segment_lines(ranking: ClassRanking, segments: SegmentDataset, *, is_writte
     yield "Class,Segments\n"
     for place, keys in enumerate(ranking.best()):
         if is_written:
-            number = segments.class_ids[place] if segments.class_ids else place
+            number = segments.classes.ids[place] if segments.classes.ids else place
             yield f"{number},{' '.join(segments.ids(index_of(keys)))}\n"
 
 

@@ -1,19 +1,16 @@
 """AudioSet's embeddings (Gemmeke et al., 2017; Google, CC BY 4.0), which are YouTube-8M's records with audio alone."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-from batchwell.datamodules.options import Split
-from batchwell.datamodules.storage.files import locate
+from batchwell.datamodules.youtube8m.corpus import Corpus
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
 from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions
-from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH, RecordKind
+from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH
+from batchwell.scores.facts.video import AUDIOSET_CLASSES, AudioSetFacts
 
 _ARCHIVE = "https://storage.googleapis.com/us_audioset/youtube_corpus/v1/features/features.tar.gz"
 _ARCHIVE_FOLDER = "audioset_v1_embeddings"
-_NUM_CLASSES = 527
-_BALANCED, _UNBALANCED, _EVALUATION = 22_160, 2_041_789, 20_371
 
 
 class AudioSetDataModule(YouTube8MDataModule):
@@ -32,11 +29,12 @@ class AudioSetDataModule(YouTube8MDataModule):
         predict_files: The files to predict.
     """
 
-    dataset_name = "AudioSet"
-    published_frame_limit = None
-    task = "clips"
-    vocabulary_names = ("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv")
-    ways_to_get_shards = f"They are in {_ARCHIVE}"
+    corpus = Corpus(
+        AudioSetFacts,
+        ways_to_get_shards=f"They are in {_ARCHIVE}",
+        vocabulary_names=("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv"),
+        archive_folder=_ARCHIVE_FOLDER,
+    )
 
     def __init__(
         self,
@@ -56,23 +54,7 @@ class AudioSetDataModule(YouTube8MDataModule):
             val_share=0 if val_files else val_share,
             test_files=test_files,
             predict_files=predict_files,
-            num_classes=_NUM_CLASSES,
+            num_classes=AUDIOSET_CLASSES,
             **options,
         )
         self.wanted = {"audio": ("audio_embedding", AUDIO_WIDTH)}
-
-    def describe(self) -> dict[str, Any]:
-        described = super().describe()
-        for of_youtube8m in ("level", "release", "features", "num_segments"):
-            described["protocol"].pop(of_youtube8m, None)
-        return described
-
-    def _root(self) -> str:
-        unpacked = locate(self.data_dir, _ARCHIVE_FOLDER)
-        return unpacked if self.storage.stamp(unpacked) else self.data_dir
-
-    def _published_sizes(self, split: Split) -> Sequence[int]:
-        return {"train": [_BALANCED, _UNBALANCED, _BALANCED + _UNBALANCED], "predict": []}.get(split, [_EVALUATION])
-
-    def _release_departures(self, kind: RecordKind) -> list[str]:
-        return []

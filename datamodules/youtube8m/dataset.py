@@ -1,11 +1,15 @@
-"""Reads videos by random access, straight from the shards."""
+"""Datasets of a whole split, which read by random access, straight from the shards."""
 
+import warnings
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from batchwell import kernels
 from batchwell.batch.containers import Batch, Ragged
@@ -13,92 +17,128 @@ from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys
+from batchwell.datamodules.loading.views import View
+from batchwell.datamodules.options import Split
 from batchwell.datamodules.storage.files import is_url
 from batchwell.datamodules.youtube8m.catalog import Catalog
-from batchwell.datamodules.youtube8m.split_index import SplitIndex
+from batchwell.datamodules.youtube8m.columns import Feature
+from batchwell.datamodules.youtube8m.vocabulary import Classes
+from batchwell.scores.facts.video import UNLABELLED
 
 _MOST_THREADS = 4  # each holds a batch
 _BYTES_PER_READ = 20 << 20  # small batches are read several at a time, up to this
 
 
-class VideoDataset(BatchDataset):
-    """One split, as stored: each feature (frames, or float32 means), `labels` as class numbers, and `id`.
-
-    Every read verifies the record's checksums.
+class ShardDataset(BatchDataset):
+    """All the examples in a split's shards. Every read verifies the record's checksums.
 
     Args:
-        index: The split's built index.
-        catalog: Its catalog, which need be built only for `example_classes`.
-        videos: Each example's video, in ascending order.
-        num_classes: What stored labels must stay below, or None to leave the labels out.
-        class_ids: The classes to keep, which are then numbered by their place here.
+        split: Which one. That to predict has no labels.
+        catalog: The catalog of its built index. It need be built only for `catalog_lists` and `example_classes`.
+        classes: The columns of the labels.
+
+    Attributes:
+        catalog_lists: The lists of numbers in the records that decide what the examples are.
+        unlabelled_shard: The name of a shard in which `check_labels` found none.
+        num_outside_ratings: How many ratings it found to start outside their video's frames.
     """
 
-    def __init__(
-        self,
-        index: SplitIndex,
-        catalog: Catalog,
-        videos: Indices,
-        *,
-        num_classes: int | None,
-        class_ids: Sequence[int] | None,
-    ) -> None:
-        self.index, self.catalog, self.videos = index, catalog, videos
-        self.num_classes, self.class_ids = num_classes, class_ids
-        # Lightning and torchrun set torch's threads to a rank's share of the cores.
-        num_threads = min(torch.get_num_threads(), _MOST_THREADS)
-        is_mostly_python = not kernels.enabled and index.kind.level == "video"  # threads would only pass the GIL around
-        self.read_ahead = 2 if index.remote else 0 if is_mostly_python else num_threads
-        self.read_together = 0 if index.remote else _BYTES_PER_READ // index.mean_record_bytes
-        locations = (shard.shard.location for shard in index.shards)
-        self.watched_files = [Path(location) for location in locations if not is_url(location)]
+    catalog_lists: ClassVar[Sequence[Feature]] = ()
+    unlabelled_shard: str | None = None
+    num_outside_ratings = 0
 
-    def __len__(self) -> int:
-        return len(self.videos)
+    def __init__(self, split: Split, catalog: Catalog, classes: Classes) -> None:
+        self.split, self.catalog, self.classes = split, catalog, classes
+        self.index = index = catalog.index
+        self.watched_files = [Path(each.shard.location) for each in index.shards if not is_url(each.shard.location)]
+        if index.remote:
+            self.read_ahead = 2
+            return
+        self.read_together = _BYTES_PER_READ // index.mean_record_bytes
+        if kernels.enabled or index.kind.level == "frame":  # otherwise threads would only pass the GIL around
+            # Lightning and torchrun set torch's threads to a rank's share of the cores.
+            self.read_ahead = min(torch.get_num_threads(), _MOST_THREADS)
+
+    @abstractmethod
+    def example_videos(self) -> Indices:
+        """The video of each example, in ascending order."""
+
+    @abstractmethod
+    def example_classes(self) -> Ragged:
+        """The columns that each example is labelled or rated in, without reading it."""
+
+    @abstractmethod
+    def check_labels(self, is_used: NDArray[np.bool_]) -> None:
+        """Refuses labels that cannot be trained on, and warns of lesser faults. The mask is of the split's videos."""
 
     @cached_property
     def fingerprint(self) -> str:
-        is_whole = len(self) == len(self.index) and self.class_ids is None
-        return self.index.fingerprint + ("" if is_whole else digest(self.videos, np.array(self.class_ids or ())))
+        return self.fingerprint_of(np.arange(len(self)))
 
     @property
     def example_keys(self) -> Keys:
-        return self.index.example_keys()[self.videos]
+        return self.index.video_keys()[self.example_videos()]
+
+    def _class_columns(self, stored: Ragged, videos: Indices) -> Indices:
+        """Checks the stored classes of some videos, and gives the column of each, or -1 if it has none."""
+        numbers, count = stored.values.numpy(), self.classes.num_stored
+        if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= count))):
+            video = videos.repeat(stored.lengths.numpy())[wrong[0]]
+            raise ValueError(
+                f"{self.index.place(video)}: label {numbers[wrong[0]]} is outside 0 to {count - 1}. "
+                "Set num_classes to the number of classes in the data."
+            )
+        return self.classes.columns_of(numbers)
+
+
+class VideoDataset(ShardDataset):
+    """Whole videos, as stored: each feature (frames, or float32 means), `labels` as columns, and `id`."""
+
+    def __len__(self) -> int:
+        return len(self.index)
 
     def read(self, indices: Indices) -> Batch:
-        videos = self.videos[indices]
-        batch = self.index.read(videos, self.catalog.max_frames)
-        if self.num_classes is None:
+        batch = self.index.read(indices, self.catalog.max_frames)
+        if self.split == "predict":
             del batch["labels"]
-            return batch
-        classes, offsets = batch["labels"].values.numpy(), batch["labels"].offsets[0].numpy()
-        places = self.class_places(classes, videos.repeat(np.diff(offsets)))
-        return batch if self.class_ids is None else batch | {"labels": kept_classes(places, offsets)}
+        else:
+            batch["labels"] = self._labels(batch["labels"], indices)
+        return batch
 
-    def example_classes(self) -> tuple[Indices, Indices]:
-        """The labels of all examples, from the catalog: each one's class, and its example."""
-        classes, owners = self.catalog.numbers("labels")
-        examples = np.full(len(self.index), -1)
-        examples[self.videos] = np.arange(len(self))
-        places = self.class_places(classes, owners)
-        kept = (places >= 0) & (examples[owners] >= 0)
-        return places[kept], examples[owners[kept]]
+    def fingerprint_of(self, rows: Indices) -> str:
+        if self.classes.ids is None and np.array_equal(rows, self.example_videos()):
+            return self.index.table.fingerprint
+        return self.index.table.fingerprint + digest(rows, np.array(self.classes.ids or ()))
 
-    def class_places(self, classes: Indices, videos: Indices) -> Indices:
-        """Checks some stored classes, each of one of `videos`, and gives their places in a batch, or -1 for none."""
-        assert self.num_classes is not None
-        if len(wrong := np.flatnonzero((classes < 0) | (classes >= self.num_classes))):
+    def example_videos(self) -> Indices:
+        return np.arange(len(self))
+
+    def example_classes(self) -> Ragged:
+        videos = self.example_videos()
+        return self._labels(self.catalog.open().columns["labels"].read(videos), videos)
+
+    def check_labels(self, is_used: NDArray[np.bool_]) -> None:
+        if (shard := self.index.unlabelled_shard) is None:
+            return
+        if self.index.is_unlabelled:
             raise ValueError(
-                f"{self.index.place(videos[wrong[0]])}: label {classes[wrong[0]]} is outside 0 to "
-                f"{self.num_classes - 1}. Set num_classes to the number of classes in the data."
+                f"The videos of the {self.split} split have no labels, as in {shard}. YouTube-8M's test shards "
+                "are only for predicting; train and score on the train and validate shards."
             )
-        if self.class_ids is None:
-            return classes
-        table = np.full(self.num_classes, -1)
-        table[self.class_ids] = np.arange(len(self.class_ids))
-        return table[classes]
+        warnings.warn(UNLABELLED.format(split=self.split, shard=shard), stacklevel=2)
+        self.unlabelled_shard = Path(shard).name
+
+    def _labels(self, stored: Ragged, videos: Indices) -> Ragged:
+        columns = self._class_columns(stored, videos)
+        return stored if self.classes.ids is None else kept_items(columns, columns >= 0, stored.offsets[0].numpy())
 
 
-def kept_classes(places: Indices, offsets: Indices) -> Ragged:
-    """Each example's classes, without those at the place -1."""
-    return Ragged(torch.from_numpy(places[places >= 0]), (torch.from_numpy(array_offsets(places >= 0)[offsets]),))
+def whole_split(dataset: BatchDataset) -> ShardDataset | None:
+    """The dataset of shards that this is, or is a view of. A user may have put another in its place."""
+    whole = dataset.parent if isinstance(dataset, View) else dataset
+    return whole if isinstance(whole, ShardDataset) else None
+
+
+def kept_items(values: Indices, is_kept: NDArray[np.bool_], offsets: Indices) -> Ragged:
+    """The sequences that the offsets mark, without the values that are not kept."""
+    return Ragged(torch.from_numpy(values[is_kept]), (torch.from_numpy(array_offsets(is_kept)[offsets]),))

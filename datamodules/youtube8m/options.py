@@ -7,7 +7,6 @@ from typing import Any, Literal
 from batchwell.datamodules.options import LoaderOptions
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, Wanted
 from batchwell.errors.arguments import whole_number
-from batchwell.saving.plain import without_numpy
 
 FileEntries = str | list[str] | None
 Sampling = Literal["shuffle", "balanced"]
@@ -45,11 +44,6 @@ class ShardOptions(LoaderOptions, total=False):
     storage_options: dict[str, Any] | None
 
 
-def file_entries(files: str | Path | Sequence[str | Path] | None) -> list[str]:
-    """The entries of an option such as `train_files`."""
-    return [str(entry) for entry in ([files] if isinstance(files, str | Path) else without_numpy(files) or [])]
-
-
 def wanted_features(features: str | Sequence[str] | Mapping[str, int] | None) -> Wanted:
     """What the option `features` asks of the records."""
     if features is None:
@@ -62,17 +56,3 @@ def wanted_features(features: str | Sequence[str] | Mapping[str, int] | None) ->
     if isinstance(features, Mapping):
         return {name: (name, whole_number(f"The width of {name}", width)) for name, width in features.items()}
     return {name: (name, None) for name in names}
-
-
-def class_numbers(classes: Sequence[int | str], names: Sequence[str] | None, num_classes: int) -> list[int]:
-    """The numbers that the option `classes` stands for."""
-    numbers = []
-    for each in classes:
-        found = [each] if not isinstance(each, str) else [n for n, name in enumerate(names or ()) if name == each]
-        if len(found) != 1 or whole_number("A class", found[0], 0) >= num_classes:
-            known = "a name that is in the vocabulary once" if names else "a name, given a vocabulary"
-            raise ValueError(f"classes holds {each!r}; expected a number from 0 to {num_classes - 1}, or {known}.")
-        numbers.append(int(found[0]))
-    if not numbers or len({*numbers}) < len(numbers):
-        raise ValueError(f"classes must name one or more classes, each once, but is {list(classes)!r:.200}.")
-    return numbers

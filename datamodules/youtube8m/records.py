@@ -28,9 +28,12 @@ from batchwell.datamodules.youtube8m.tf_example import (
     encode_frames,
     parse_record,
 )
+from batchwell.datamodules.youtube8m.tfrecord import MAX_PAYLOAD_BYTES
+from batchwell.scores.facts.video import classes_of_release
 
 RGB_WIDTH = 1024
 AUDIO_WIDTH = 128
+ALL_FRAMES = MAX_PAYLOAD_BYTES  # as a limit on frames, it is none: no record has more
 
 Level = Literal["frame", "video"]
 
@@ -57,6 +60,9 @@ class Layout(NamedTuple):
     @classmethod
     def from_json(cls, saved: Sequence[Any]) -> "Layout":
         return cls(saved[0], {name: Feature(key, Form(form), width) for name, (key, form, width) in saved[1].items()})
+
+    def to_json(self) -> list[Any]:
+        return [self.id_key, {name: [key, int(form), width] for name, (key, form, width) in self.fields.items()}]
 
     @property
     def level(self) -> Level:
@@ -90,10 +96,15 @@ class Layout(NamedTuple):
         if self.level == "frame":
             _check_frame_counts({name: column.counts for name, column in fields.items()})
         for name, (values, counts) in fields.items():
-            is_framed = self.fields[name].has_frames
-            batch[name] = _ragged(values, np.minimum(counts, max_frames)) if is_framed else values.view(len(counts), -1)
-        batch |= {feature.key: _ragged(*column) for feature, column in zip(lists, columns[len(fields) :], strict=True)}
+            has_frames = self.fields[name].has_frames
+            batch[name] = ragged(values, np.minimum(counts, max_frames)) if has_frames else values.view(len(counts), -1)
+        batch |= {feature.key: ragged(*column) for feature, column in zip(lists, columns[len(fields) :], strict=True)}
         return {**batch, "id": _texts(ids)}
+
+    def frame_counts(self, batch: Batch) -> torch.Tensor:
+        """Each video's number of frames, in what `read` gave. All its features have equally many."""
+        frames: Ragged = batch[next(iter(self.fields))]
+        return frames.lengths
 
     def _explain_missing(self, context: Collection[str], lists: Collection[str]) -> str:
         names = [feature.key.removeprefix("mean_") for feature in self.fields.values()]
@@ -110,17 +121,42 @@ def examine_record(payload: bytes | memoryview, wanted: Wanted) -> tuple[Layout,
     """
     try:
         context, lists = parse_record(payload)
-        names, id_key = [name for name, _ in wanted.values()], "id" if "id" in context else "video_id"
+        names = [name for name, _ in wanted.values()]
+        id_key = "id" if "id" in context else "video_id"
         if (level := _level(names, context, lists)) is None or id_key not in context:
             raise ValueError(_unknown_keys(names, [*context, *lists]))
-        find = _frame_feature if level == "frame" else _mean_feature
-        fields = {field: find(lists if level == "frame" else context, *each) for field, each in wanted.items()}
+        if level == "frame":
+            fields = {field: _frame_feature(lists, name, width) for field, (name, width) in wanted.items()}
+        else:
+            fields = {field: _mean_feature(context, name, width) for field, (name, width) in wanted.items()}
     except (DecodeError, UnicodeDecodeError):
         raise ValueError(NOT_A_RECORD) from None
     if empty := [feature.key for feature in fields.values() if not feature.width]:
         raise ValueError(f"{empty[0]!r} holds no bytes or floats to tell its width from")
-    release = 2019 if "segment_labels" in context else 2018 if "id" in context else 2017
-    return Layout(id_key, fields), RecordKind(level, release, "synthetic" in context)
+    return Layout(id_key, fields), RecordKind(level, _release(context), "synthetic" in context)
+
+
+def common_kind(kinds: Mapping[str, RecordKind]) -> RecordKind:
+    """The kind that the named parts share. The 2019 segments may join 2018 data, whose classes they use."""
+    first_name, first = next(iter(kinds.items()))
+    for name, kind in kinds.items():
+        if kind.level != first.level:
+            raise ValueError(
+                f"Mixed levels: {first_name} is {first.level}-level, but {name} is {kind.level}-level. "
+                "Keep each level in a folder of its own, or narrow the globs."
+            )
+        if classes_of_release(kind.release) != classes_of_release(first.release):
+            raise ValueError(
+                f"Mixed releases: {first_name} is from {first.release}, but {name} is from {kind.release}, "
+                "which numbers its classes differently. Use one release."
+            )
+    release = max(kind.release for kind in kinds.values())
+    return RecordKind(first.level, release, any(kind.synthetic for kind in kinds.values()))
+
+
+def ragged(values: torch.Tensor, lengths: NDArray[np.int64]) -> Ragged:
+    """`Ragged.from_lengths` without its checks, which every batch would pay for."""
+    return Ragged(values, (torch.from_numpy(array_offsets(lengths)),))
 
 
 def frame_count_fault(counts: Mapping[str, int]) -> str | None:
@@ -161,6 +197,12 @@ def _level(names: Sequence[str], context: Collection[str], lists: Collection[str
     return "video" if all(f"mean_{name}" in context or name in context for name in names) else None
 
 
+def _release(context: Collection[str]) -> int:
+    if "segment_labels" in context:
+        return 2019
+    return 2018 if "id" in context else 2017
+
+
 def _frame_feature(lists: Mapping[str, bytes], name: str, width: int | None) -> Feature:
     first = next(iter(FeatureList.FromString(lists[name]).feature), None)
     if first is not None and first.float_list:
@@ -175,12 +217,9 @@ def _mean_feature(context: Any, name: str, width: int | None) -> Feature:
 
 def _check_frame_counts(counts: Mapping[str, NDArray[np.int64]]) -> None:
     table = np.stack([*counts.values()])
-    for position in np.flatnonzero((table != table[0]).any(0) | (table[0] == 0))[:1]:
-        raise BadRecord(position, str(frame_count_fault(dict(zip(counts, table[:, position].tolist(), strict=True)))))
-
-
-def _ragged(values: torch.Tensor, lengths: NDArray[np.int64]) -> Ragged:
-    return Ragged(values, (torch.from_numpy(array_offsets(lengths)),))
+    if len(wrong := np.flatnonzero((table != table[0]).any(0) | (table[0] == 0))):
+        fault = frame_count_fault({name: int(each[wrong[0]]) for name, each in counts.items()})
+        raise BadRecord(wrong[0], str(fault))
 
 
 def _texts(column: Column) -> list[str]:

@@ -1,26 +1,13 @@
 """YouTube-8M Segments (Google, 2019; CC BY 4.0): five-second parts of videos, in which people have rated classes."""
 
-import logging
-from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
-from batchwell.datamodules.loading.dataset import Indices
-from batchwell.datamodules.options import Split
-from batchwell.datamodules.youtube8m.catalog import Catalog
+from batchwell.datamodules.youtube8m.corpus import Corpus
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
-from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions, class_numbers
-from batchwell.datamodules.youtube8m.records import RecordKind
-from batchwell.datamodules.youtube8m.segment_dataset import RATINGS, SegmentDataset
-from batchwell.datamodules.youtube8m.split_index import ALL_FRAMES, SplitIndex
-from batchwell.datamodules.youtube8m.vocabulary import read_classes
-
-log = logging.getLogger(__name__)
-
-_CLASS_LIST = "segment_label_ids.csv"
+from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions
+from batchwell.datamodules.youtube8m.segment_dataset import CLASS_LIST, SegmentDataset
+from batchwell.scores.facts.video import SegmentFacts
 
 
 class YouTube8MSegmentsDataModule(YouTube8MDataModule):
@@ -43,13 +30,16 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
         num_classes: What the stored class numbers stay below: by default 3,862. Your own features need it.
     """
 
-    dataset_name = "YouTube-8M Segments"
-    task = "segments"
-    scored_fields = ("labels", "rated")
-    ways_to_get_shards = (
-        "batchwell download youtube8m DIR --release 2019 fetches some, and batchwell synthesize youtube8m DIR "
-        "--level segment makes some up"
+    corpus = Corpus(
+        SegmentFacts,
+        ways_to_get_shards=(
+            "batchwell download youtube8m DIR --release 2019 fetches some, and batchwell synthesize youtube8m DIR "
+            "--level segment makes some up"
+        ),
+        dataset=SegmentDataset,
+        class_list=CLASS_LIST,
     )
+    scored_fields = ("labels", "rated")
 
     def __init__(
         self,
@@ -76,57 +66,10 @@ class YouTube8MSegmentsDataModule(YouTube8MDataModule):
             **options,
         )
 
-    @cached_property
-    def class_ids(self) -> list[int] | None:
-        """The 2018 number of each column of `labels`, or None if no file lists the classes."""
-        if self.classes is not None:
-            return class_numbers(self.classes, self._all_class_names(), self.num_classes)
-        with self._side_file([_CLASS_LIST, *([self.vocabulary] if self.vocabulary else self.vocabulary_names)]) as path:
-            return sorted(read_classes(path, self.num_classes, needs_names=False)) if path else None
-
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         # The folder of the test shards need not list the classes.
-        dataset = self.datasets.get("predict")
-        if (
-            self.classes is None
-            and spec.get("task") == self.task
-            and isinstance(dataset, SegmentDataset)
-            and len(self.datasets) == 1
-        ):
-            dataset.class_ids = self.class_ids = spec["class_ids"]
-            self.class_names = spec["class_names"]
-
-    def _needs_catalog(self, split: Split) -> bool:
-        return True
-
-    def _catalog(self, index: SplitIndex) -> Catalog:
-        return Catalog(index, self._frame_limit(index) or ALL_FRAMES, RATINGS)
-
-    def _dataset(self, split: Split, index: SplitIndex, videos: Indices) -> SegmentDataset:
-        catalog, num_classes = self._catalog(index), None if split == "predict" else self.num_classes
-        if index.kind.level != "frame":
-            raise ValueError(f"Segments need frames, but the {split} split is video-level. Use the 2019 shards.")
-        if num_classes and not len(catalog.numbers("segment_labels")[0]):
-            raise ValueError(
-                f"The videos of the {split} split have no segment labels. Only the 2019 validate shards have them."
-            )
-        if not self.class_ids and not self.datasets and index.layout.is_published:
-            log.warning("There is no %s in data_dir, so labels has a column for every class.", _CLASS_LIST)
-        if num_classes and self.classes is None and self.class_ids:
-            unlisted = np.setdiff1d(catalog.numbers("segment_labels")[0], self.class_ids)
-            if len(unlisted):
-                raise ValueError(
-                    f"The {split} split rates class {unlisted[0]}, which the list of classes in data_dir does not "
-                    f"have. Use the 2019 release's {_CLASS_LIST}, or choose some with the option classes."
-                )
-        return SegmentDataset(catalog, videos, num_classes=num_classes, class_ids=self.class_ids)
-
-    def _published_sizes(self, split: Split) -> Sequence[int]:
-        return []
-
-    def _release_departures(self, kind: RecordKind) -> list[str]:
-        return ["The published scores are on test segments whose ratings were never released."]
-
-    def _label_departures(self, split: Split, index: SplitIndex) -> list[str]:
-        count = getattr(self.dataset(split), "num_past_the_end", 0)
-        return [f"{count:,} rating(s) of the {split} split start outside their video, and were left out."] * bool(count)
+        if self.classes is not None or spec.get("task") != self.corpus.facts.task or len(self.datasets) != 1:
+            return
+        if isinstance(dataset := self.datasets.get("predict"), SegmentDataset):
+            self.class_ids, self.class_names = spec["class_ids"], spec["class_names"]
+            dataset.classes = dataset.classes._replace(ids=self.class_ids)

@@ -1,169 +1,137 @@
-"""The index of one YouTube-8M shard. A pickle or a compressed shard first becomes a plain TFRecord file beside it."""
+"""The index of one shard: a table of each record's `offset` and `size`."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchwell.datamodules.formats.text import open_file
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.files import Files, is_url
 from batchwell.datamodules.storage.shards import Shard
+from batchwell.datamodules.storage.table import Table, write_table
 from batchwell.datamodules.youtube8m.columns import BadRecord, Records
-from batchwell.datamodules.youtube8m.paddle_videos import read_paddle_videos
-from batchwell.datamodules.youtube8m.records import Layout, Wanted, examine_record, serialize_video
+from batchwell.datamodules.youtube8m.plain_copies import write_plain_copy
+from batchwell.datamodules.youtube8m.records import ALL_FRAMES, Layout, Wanted, examine_record
 from batchwell.datamodules.youtube8m.shards import is_pickle
-from batchwell.datamodules.youtube8m.tfrecord import (
-    HEADER_BYTES,
-    MAX_PAYLOAD_BYTES,
-    frame_record,
-    locate_records,
-    packing_of,
-    verified_payload,
-)
+from batchwell.datamodules.youtube8m.tfrecord import HEADER_BYTES, compression_of, locate_records, verified_payload
 
-INDEX_VERSION = 2
-RECORD_DTYPE = np.dtype([("offset", "<i8"), ("size", "<i4")])
-
-# Real features hardly compress, so a file that unpacks to more than both of these is no shard.
-MAX_UNPACKED_RATIO = 20
-MAX_UNPACKED_BYTES_ANYWAY = 64 << 20
+INDEX_VERSION = 3
 
 _WAYS_TO_UNPACK = {
     "GZIP": "Add .gz to its name, and it will be unpacked into the cache.",
     "ZLIB": "Unpack it first, as with Python's zlib.decompress.",
 }
-_CONVERTED = "records.tfrecord"
+_PLAIN_COPY = "records.tfrecord"
 _VERIFIED_AT_ONCE = 128
 _SMALL_SHARD_BYTES = 1 << 20  # indexing so little again costs less than a cache entry of its own
 
 
 class ShardIndex:
-    """Where each record of a shard lies, cached under the shard's location, size and version."""
+    """Cached under the shard's location, size and version. A pickled or compressed shard has a plain copy there too."""
 
     def __init__(self, shard: Shard, storage: Files, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool) -> None:
         self.shard, self.storage, self.cache_dir = shard, storage, cache_dir
         self.wanted, self.skip_corrupt = wanted, skip_corrupt
-        self.converted = is_pickle(shard) or shard.compressed
-        self.is_cached = self.converted or is_url(shard.location) or shard.size >= _SMALL_SHARD_BYTES
+        self.is_converted = is_pickle(shard) or shard.compressed
+        self.is_cached = self.is_converted or is_url(shard.location) or shard.size >= _SMALL_SHARD_BYTES
+        self._faults: list[str] = []
 
     @cached_property
     def entry(self) -> CacheEntry:
         options = [*self.shard, list(self.wanted.items()), self.skip_corrupt]
-        return CacheEntry(self.cache_dir, "youtube8m-shards", version=INDEX_VERSION, options=options)
+        return CacheEntry(
+            self.cache_dir, "youtube8m-shards", version=INDEX_VERSION, options=options, origins=origins_of([self.shard])
+        )
 
     @property
     def records_file(self) -> str:
         """The plain TFRecord file that the offsets point into."""
-        return str(self.entry.folder / _CONVERTED) if self.converted else self.shard.location
+        return str(self.entry.folder / _PLAIN_COPY) if self.is_converted else self.shard.location
 
     def place(self, offset: int) -> str:
         """Names a record, for an error."""
-        copy = f" of its plain copy in {self.entry.folder}" if self.converted else ""
+        copy = f" of its plain copy in {self.entry.folder}" if self.is_converted else ""
         return f"{self.shard.location}, byte {offset:,}{copy}"
 
     def build(self) -> None:
         self.entry.build(self._write)
 
-    def load(self) -> tuple[NDArray[Any], dict[str, Any]]:
-        """The records, and a summary: the `faults` left out, and the facts of the first record."""
-        if not self.is_cached:
-            return self._scan(None)
-        folder = self.entry.open()
-        return np.load(folder / "records.npy"), json.loads((folder / "summary.json").read_bytes())
+    def open(self) -> Table:
+        """Its facts are the `faults` that were left out, and what the first sound record tells."""
+        if self.is_cached:
+            return Table.open(self.entry.open())
+        self._faults = []
+        return Table(*self._scan(self.shard.location, self.shard.size))
 
     def _write(self, folder: Path) -> None:
-        records, summary = self._scan(folder)
-        np.save(folder / "records.npy", records)
-        (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
-
-    def _scan(self, folder: Path | None) -> tuple[NDArray[Any], dict[str, Any]]:
-        faults: list[str] = []
-
-        def on_damage(fault: str) -> None:
-            if not self.skip_corrupt:
-                raise ValueError(
-                    f"{self.shard.location}, {fault}. If the file is damaged, fetch it again, "
-                    "or set skip_corrupt=True to leave its bad records out."
-                ) from None
-            faults.append(f"{self.shard.location}, {fault}")
-
-        def on_bad_record(offset: int, fault: str) -> None:
-            on_damage(f"byte {offset:,}{' of its plain copy' if self.converted else ''}: {fault}")
-
+        self._faults = []
         file, size = self.shard.location, self.shard.size
-        if folder and self.converted:
-            self._convert(folder / _CONVERTED, on_damage)
-            file, size = str(folder / _CONVERTED), (folder / _CONVERTED).stat().st_size
+        if self.is_converted:
+            copy = folder / _PLAIN_COPY
+            write_plain_copy(self.shard, self.storage, copy, self._on_damage)
+            file, size = str(copy), copy.stat().st_size
+        columns, facts = self._scan(file, size)
+        write_table(folder, [columns], facts)
 
-        def on_bad_header(offset: int, fault: str) -> None:
-            if offset == 0 and (packing := packing_of(self.storage.read(file, 0, HEADER_BYTES))):
-                raise ValueError(f"{self.shard.location} is compressed with {packing}. {_WAYS_TO_UNPACK[packing]}")
-            on_bad_record(offset, fault)
-
-        records = list(locate_records(partial(self.storage.read, file), size, on_bad_header))
-        summary: dict[str, Any] = {"kind": None, "digest": "", "faults": faults}
+    def _scan(self, file: str, file_size: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The table's columns and facts."""
+        records = list(locate_records(partial(self.storage.read, file), file_size, partial(self._on_bad_header, file)))
+        facts: dict[str, Any] = {"kind": None, "digest": "", "faults": self._faults}
         for number, (offset, size) in enumerate(records):
             first = self.storage.read(file, offset, size)
             try:
                 layout, kind = examine_record(verified_payload(first, size), self.wanted)
                 has_labels = len(layout.read(Records.of([first]), 1)["labels"].values) > 0
             except ValueError as fault:
-                on_bad_record(offset, str(fault))
+                self._on_bad_record(offset, str(fault))
                 continue
-            summary |= {"kind": kind, "layout": [*layout], "digest": digest(first), "has_labels": has_labels}
+            facts |= {"kind": kind, "layout": layout.to_json(), "digest": digest(first), "has_labels": has_labels}
             # Reading every payload of 1.5 TB takes hours, so that is done only where bad ones are to be left out.
-            kept = list(self._intact(file, records[number:], layout, on_bad_record)) if self.skip_corrupt else records
-            return np.array(kept, RECORD_DTYPE), summary
-        if not faults:
-            on_damage("byte 0: the file holds no videos")
-        return np.empty(0, RECORD_DTYPE), summary
+            return _columns(list(self._intact(file, records[number:], layout)) if self.skip_corrupt else records), facts
+        if not self._faults:
+            self._on_damage("byte 0: the file holds no videos")
+        return _columns([]), facts
 
-    def _intact(
-        self, file: str, records: list[tuple[int, int]], layout: Layout, on_bad_record: Callable[[int, str], None]
-    ) -> Iterator[tuple[int, int]]:
+    def _intact(self, file: str, records: list[tuple[int, int]], layout: Layout) -> Iterator[tuple[int, int]]:
         for start in range(0, len(records), _VERIFIED_AT_ONCE):
             group = records[start : start + _VERIFIED_AT_ONCE]
             stored = list(self.storage.read_many([(file, *record) for record in group], remote=is_url(file)))
             while group:
                 try:
-                    layout.read(Records(np.array(group)[:, 1], stored.copy), MAX_PAYLOAD_BYTES)  # as no limit on frames
-                except BadRecord as fault:
-                    on_bad_record(group.pop(fault.position)[0], str(fault))
-                    del stored[fault.position]
-                else:
+                    layout.read(Records(np.array(group)[:, 1], stored.copy), ALL_FRAMES)
                     break
+                except BadRecord as fault:
+                    offset, _ = group.pop(fault.position)
+                    del stored[fault.position]
+                    self._on_bad_record(offset, str(fault))
             yield from group
 
-    def _convert(self, target: Path, on_damage: Callable[[str], None]) -> None:
-        with self.storage.local_copy(self.shard.location, self.shard.size, target.parent) as source:
-            blocks = self._unpacked(source, on_damage)
-            if is_pickle(self.shard):
-                data = b"".join(blocks) if self.shard.compressed else source.read_bytes()
-                blocks = (
-                    frame_record(serialize_video(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio}))
-                    for video in read_paddle_videos(data, on_damage)
-                )
-            with target.open("wb") as file:
-                file.writelines(blocks)
+    def _on_bad_header(self, file: str, offset: int, fault: str) -> None:
+        if offset == 0 and (compression := compression_of(self.storage.read(file, 0, HEADER_BYTES))):
+            raise ValueError(f"{self.shard.location} is compressed with {compression}. {_WAYS_TO_UNPACK[compression]}")
+        self._on_bad_record(offset, fault)
 
-    def _unpacked(self, source: Path, on_damage: Callable[[str], None]) -> Iterator[bytes]:
-        limit, size = max(MAX_UNPACKED_RATIO * self.shard.size, MAX_UNPACKED_BYTES_ANYWAY), 0
-        try:
-            with open_file(source) as file:
-                # Small blocks, since the one that holds a cut is lost.
-                while size <= limit and (block := file.read(1 << 14)):
-                    size += len(block)
-                    yield block
-        except ValueError as error:
-            on_damage(f"byte {size:,} of its plain copy: it cannot be unpacked ({error.__cause__})")
-        if size > limit:
+    def _on_bad_record(self, offset: int, fault: str) -> None:
+        self._on_damage(f"byte {offset:,}{' of its plain copy' if self.is_converted else ''}: {fault}")
+
+    def _on_damage(self, fault: str) -> None:
+        if not self.skip_corrupt:
             raise ValueError(
-                f"{self.shard.location} unpacks to over {limit:,} bytes, which is the limit for a file of its size. "
-                "If it is a real shard, unpack it yourself."
-            )
+                f"{self.shard.location}, {fault}. If the file is damaged, fetch it again, "
+                "or set skip_corrupt=True to leave its bad records out."
+            ) from None
+        self._faults.append(f"{self.shard.location}, {fault}")
+
+
+def origins_of(shards: Sequence[Shard]) -> Callable[[], list[str]]:
+    """The `origins` of a cache entry that is made of these shards. With any from a server, it is private."""
+    locations = [shard.location for shard in shards]
+    return partial(list, [] if any(map(is_url, locations)) else locations)
+
+
+def _columns(records: list[tuple[int, int]]) -> dict[str, Any]:
+    packed = np.array(records, [("offset", np.int64), ("size", np.int32)])
+    return {"offset": packed["offset"], "size": packed["size"]}

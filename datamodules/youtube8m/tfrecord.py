@@ -33,6 +33,10 @@ def _header(payload_bytes: int) -> bytes:
     return length + _checksum(length)
 
 
+def _is_header(data: bytes) -> bool:
+    return data[8:] == _checksum(data[:8])
+
+
 def frame_record(payload: bytes) -> bytes:
     """The payload as it is stored in a file."""
     return b"".join([_header(len(payload)), payload, _checksum(payload)])
@@ -52,12 +56,14 @@ def verified_payload(record: bytes | memoryview, size: int) -> memoryview:
     return payload
 
 
-def packing_of(start: bytes) -> str | None:
+def compression_of(start: bytes) -> str | None:
     """GZIP or ZLIB, if a file's first HEADER_BYTES are those of one of TensorFlow's two compressions."""
-    if len(start) < 3 or start[8:] == _checksum(start[:8]):
+    if len(start) < 3 or _is_header(start):
         return None
+    if start.startswith(b"\x1f\x8b\x08"):
+        return "GZIP"
     is_zlib = start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0 and any(start[4:8])
-    return "GZIP" if start.startswith(b"\x1f\x8b\x08") else "ZLIB" if is_zlib else None
+    return "ZLIB" if is_zlib else None
 
 
 def locate_records(read: ReadRange, file_size: int, on_damage: Callable[[int, str], None]) -> Iterator[tuple[int, int]]:
@@ -107,8 +113,7 @@ def _next_header(read: ReadRange, start: int, file_size: int) -> int:
     while start < file_size:
         block = read(start, min(step + HEADER_BYTES, file_size - start))
         for match in _PLAUSIBLE_LENGTH.finditer(block):
-            header = block[match.start() : match.start() + HEADER_BYTES]
-            if header[8:] == _checksum(header[:8]):
+            if _is_header(block[match.start() : match.start() + HEADER_BYTES]):
                 return start + match.start()
         start, step = start + step, min(2 * step, _BLOCK_BYTES)
     return file_size

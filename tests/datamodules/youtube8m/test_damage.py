@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from batchwell.datamodules.youtube8m import tfrecord
 from batchwell.datamodules.youtube8m.tf_example import FeatureList, Record
+from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from tests.support.shards import (
     GOLDEN,
     contents,
@@ -85,7 +85,8 @@ def test_a_file_that_is_no_shard(shard, data):
 
 def test_a_record_over_the_limit_is_refused_from_its_header(shard):
     shard.parent.mkdir()
-    shard.write_bytes(tfrecord._header(2**60))
+    length = (2**60).to_bytes(8, "little")
+    shard.write_bytes(length + frame_record(length)[-4:])  # a record ends with its payload's checksum
     with pytest.raises(ValueError, match="over the limit of 16,777,216"):
         opened(shard.parent)
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from batchwell.batch.containers import Ragged
+from batchwell import Ragged
 from batchwell.datamodules import YouTube8MDataModule
-from batchwell.datamodules.youtube8m import shard_index
-from batchwell.synthetic.youtube8m import write_youtube8m
+from batchwell.synthetic import write_youtube8m
 from batchwell.transforms import Collate, Dequantize, MultiHot, Slot
 from tests.support.shards import (
     GOLDEN,
@@ -140,24 +139,33 @@ def test_the_level_and_release_come_from_the_contents(name, level, release, depa
     assert departure in only
 
 
-def test_plain_shards_are_not_copied_and_a_changed_one_is_indexed_again(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_index, "_SMALL_SHARD_BYTES", 0)
-    cache = tmp_path / "own cache"
-    before = opened(corpus, cache_dir=cache).train_dataset
+def test_plain_shards_are_not_copied_and_a_changed_one_is_indexed_again(tmp_path):
+    data, cache = tmp_path / "data", tmp_path / "own cache"
+    for name in ("train0", "train1"):  # over a megabyte, so that each has an index of its own
+        write_shard(data / f"{name}.tfrecord", made_up_videos(400, prefix=f"{name}-"))
+    before = opened(data, cache_dir=cache).train_dataset
     assert not list(cache.rglob("*.tfrecord"))
-    indexes = {path: path.stat().st_mtime_ns for path in cache.glob("youtube8m-shards/*/records.npy")}
+    indexes = {path: path.stat().st_mtime_ns for path in cache.glob("youtube8m-shards/*/manifest.json")}
 
-    write_shard(corpus / "train1.tfrecord", made_up_videos(3, prefix="train9-"))  # the same size
-    after = opened(corpus, cache_dir=cache).train_dataset
-    assert after[11]["id"] == "train9-0"
+    write_shard(data / "train1.tfrecord", made_up_videos(400, prefix="train9-"))  # the same size
+    after = opened(data, cache_dir=cache).train_dataset
+    assert after[400]["id"] == "train9-0"
     assert after.fingerprint != before.fingerprint
-    assert len(list(cache.glob("youtube8m-shards/*/records.npy"))) == len(indexes) + 1
+    assert len(list(cache.glob("youtube8m-shards/*/manifest.json"))) == len(indexes) + 1 == 3
     assert all(path.stat().st_mtime_ns == written for path, written in indexes.items())
 
 
 def test_the_fingerprint_does_not_depend_on_where_the_files_lie(corpus):
     fingerprint = opened(corpus).train_dataset.fingerprint
     assert opened(corpus.rename(corpus.with_name("moved"))).train_dataset.fingerprint == fingerprint
+
+
+def test_a_users_view_has_a_fingerprint_of_its_own_and_can_be_balanced(corpus):
+    datamodule = opened(corpus, sampling="balanced", shuffle_window=2)
+    whole = datamodule.train_dataset
+    assert whole.select(range(23)).fingerprint == whole.fingerprint != whole.select(range(22, -1, -1)).fingerprint
+    datamodule.datasets["train"] = whole.select([12, 0, 2])  # each has a class of its own, and one of all
+    assert sorted(served_ids(datamodule.train_dataloader())) == ["train0-0", "train0-2", "train1-1"]
 
 
 def test_pickles_and_gzip_are_converted_once_with_a_word_on_the_room(tmp_path, caplog):

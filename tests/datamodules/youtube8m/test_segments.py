@@ -79,6 +79,15 @@ def test_ratings_that_cannot_be_used_are_never_passed_over_in_silence(tmp_path):
         open_video("none", [], [], [])
 
 
+def test_a_rating_outside_its_video_counts_against_the_split_that_has_the_video(tmp_path):
+    write_shard(tmp_path / "validate0.tfrecord", [rated_video([0, 10], [1, 1], [1.0, 0.0])] * 20)
+    with pytest.warns(UserWarning, match="Left out"):
+        data = ready(YouTube8MSegmentsDataModule(tmp_path, val_share=0.5), "fit")
+    assert sum(data.split_sizes.values()) == 20
+    for split, size in data.split_sizes.items():
+        assert data.spec["split_departures"][split][-1].startswith(f"{size} rating(s) of the {split} split")
+
+
 def starters_map(scores, labels, rated, limit):
     precisions = []
     for column in np.flatnonzero(labels.any(0)):

@@ -1,10 +1,11 @@
-"""Other ways to train than on one shuffle of the whole split."""
+"""Other ways to train than on one shuffle of the whole split: by weight, and within windows of shards."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.batch.containers import Ragged
 from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.plan import FixedSize, Plan
@@ -13,23 +14,33 @@ Weights = NDArray[np.float64]
 
 
 class Window(NamedTuple):
-    """How many shards are shuffled together, and each shard's number of examples."""
+    """How many shards are shuffled together, and the number of examples in each shard, in the dataset's order."""
 
-    size: int
+    num_shards: int
     examples_per_shard: Indices
 
 
-class VideoBatching(FixedSize):
-    """Batches of a fixed size, from examples that may be drawn by weight and shuffled within windows of shards."""
+class SampledBatches(FixedSize):
+    """Batches of a fixed size, whose training examples may be drawn by weight and shuffled within windows of shards.
 
-    def __init__(self, batch_size: int, weights: Weights | None, window: Window | None) -> None:
+    Args:
+        batch_size: The number of examples in a full batch.
+        weights: One for each example of the dataset. An epoch still has as many examples as the split.
+        window: The shards come in a random order, and each window of them is finished before the next starts.
+    """
+
+    def __init__(self, batch_size: int, weights: Weights | None = None, window: Window | None = None) -> None:
         super().__init__(batch_size)
         self.weights, self.window = weights, window
 
     @property
     def settings(self) -> dict[str, Any]:
-        settings = super().settings | ({"shuffle_window": self.window.size} if self.window else {})
-        return settings if self.weights is None else settings | {"sampling weights": digest(self.weights)}
+        settings = super().settings
+        if self.window:
+            settings["shuffle_window"] = self.window.num_shards
+        if self.weights is not None:
+            settings["sampling weights"] = digest(self.weights)
+        return settings
 
     def draw(self, examples: Indices, rng: np.random.Generator) -> Indices:
         if self.weights is None:
@@ -45,15 +56,23 @@ class VideoBatching(FixedSize):
     def shuffled(self, examples: Indices, rng: np.random.Generator) -> Plan:
         order = rng.permutation(examples)
         if self.window:
-            size, counts = self.window
-            order = order[(rng.permutation(len(counts)) // size).repeat(counts)[order].argsort(kind="stable")]
+            num_shards, examples_per_shard = self.window
+            window_of_shard = rng.permutation(len(examples_per_shard)) // num_shards
+            window_of_example = window_of_shard.repeat(examples_per_shard)
+            order = order[window_of_example[order].argsort(kind="stable")]
         return self.in_order(order)
 
 
-def balancing_weights(classes: Indices, owners: Indices, num_examples: int) -> Weights:
-    """Each class shares a weight of 1 among its examples. So do the examples that have no class."""
-    weights = np.bincount(owners, 1 / np.bincount(classes)[classes], num_examples)
-    return np.where(weights > 0, weights, 1 / max(int((weights == 0).sum()), 1))
+def balancing_weights(labels: Ragged) -> Weights:
+    """Each class shares a weight of 1 among its examples. So do the examples that have no class.
+
+    Args:
+        labels: The class numbers of each example.
+    """
+    classes, owners = labels.values.numpy(), np.arange(labels.batch_size).repeat(labels.lengths.numpy())
+    weights = np.bincount(owners, 1 / np.bincount(classes)[classes], labels.batch_size)
+    num_unlabelled = int(np.count_nonzero(weights == 0))
+    return np.where(weights > 0, weights, 1 / max(num_unlabelled, 1))
 
 
 def checked_weights(given: Any, num_examples: int) -> Weights:
