@@ -131,6 +131,7 @@ class YouTube8MDataModule(BaseDataModule):
             {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files},
             val_share,
         )
+        self.val_share = float(val_share)
         self.wanted = wanted_features(features)
         self._given_classes = None if num_classes is None else whole_number("num_classes", num_classes)
         self._release = 2018  # until the records tell
@@ -158,11 +159,6 @@ class YouTube8MDataModule(BaseDataModule):
     @num_classes.setter
     def num_classes(self, count: int) -> None:
         self._given_classes = count
-
-    @property
-    def val_share(self) -> float:
-        """The share of the training videos that is held out."""
-        return self.files.val_share
 
     @cached_property
     def class_names(self) -> list[str] | None:
@@ -308,7 +304,7 @@ class YouTube8MDataModule(BaseDataModule):
 
     def _select_examples(self, split: Split, whole: ShardDataset) -> BatchDataset:
         """The view that `val_share` and `classes` leave."""
-        used_videos = self.files.used_videos(split, whole.index)
+        used_videos = self.files.used_videos(split, whole.index, self.val_share)
         if split != "predict":
             whole.check_labels(used_videos)
         is_kept = used_videos[whole.example_videos()]

@@ -106,7 +106,8 @@ class VideoDataset(ShardDataset):
         return batch
 
     def fingerprint_of(self, rows: Indices) -> str:
-        if self.classes.ids is None and np.array_equal(rows, self.example_videos()):
+        is_whole = len(rows) == len(self) and (rows[1:] > rows[:-1]).all()
+        if is_whole and self.classes.ids is None:
             return self.index.table.fingerprint
         return self.index.table.fingerprint + digest(rows, np.array(self.classes.ids or ()))
 

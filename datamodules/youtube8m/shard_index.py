@@ -11,7 +11,7 @@ from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.files import Files, is_url
 from batchwell.datamodules.storage.shards import Shard
-from batchwell.datamodules.storage.table import Table, write_table
+from batchwell.datamodules.storage.table import Table, TableWriter
 from batchwell.datamodules.youtube8m.columns import BadRecord, Records
 from batchwell.datamodules.youtube8m.plain_copies import write_plain_copy
 from batchwell.datamodules.youtube8m.records import ALL_FRAMES, Layout, Wanted, examine_record
@@ -38,6 +38,7 @@ class ShardIndex:
         self.is_converted = is_pickle(shard) or shard.compressed
         self.is_cached = self.is_converted or is_url(shard.location) or shard.size >= _SMALL_SHARD_BYTES
         self._faults: list[str] = []
+        self._just_built: Table | None = None  # spares the split's first join thousands of mappings
 
     @cached_property
     def entry(self) -> CacheEntry:
@@ -61,10 +62,10 @@ class ShardIndex:
 
     def open(self) -> Table:
         """Its facts are the `faults` that were left out, and what the first sound record tells."""
-        if self.is_cached:
-            return Table.open(self.entry.open())
-        self._faults = []
-        return Table(*self._scan(self.shard.location, self.shard.size))
+        if not self.is_cached:
+            self._faults = []
+            return self._scan(self.shard.location, self.shard.size)
+        return Table.open(self.entry.open()) if self._just_built is None else self._just_built
 
     def _write(self, folder: Path) -> None:
         self._faults = []
@@ -73,11 +74,12 @@ class ShardIndex:
             copy = folder / _PLAIN_COPY
             write_plain_copy(self.shard, self.storage, copy, self._on_damage)
             file, size = str(copy), copy.stat().st_size
-        columns, facts = self._scan(file, size)
-        write_table(folder, [columns], facts)
+        table, writer = self._scan(file, size), TableWriter(folder)
+        writer.append(table.columns)
+        writer.finish(table.facts, fingerprint=table.facts["digest"])
+        self._just_built = table
 
-    def _scan(self, file: str, file_size: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The table's columns and facts."""
+    def _scan(self, file: str, file_size: int) -> Table:
         records = list(locate_records(partial(self.storage.read, file), file_size, partial(self._on_bad_header, file)))
         facts: dict[str, Any] = {"kind": None, "digest": "", "faults": self._faults}
         for number, (offset, size) in enumerate(records):
@@ -90,10 +92,10 @@ class ShardIndex:
                 continue
             facts |= {"kind": kind, "layout": layout.to_json(), "digest": digest(first), "has_labels": has_labels}
             # Reading every payload of 1.5 TB takes hours, so that is done only where bad ones are to be left out.
-            return _columns(list(self._intact(file, records[number:], layout)) if self.skip_corrupt else records), facts
+            return _table(list(self._intact(file, records[number:], layout)) if self.skip_corrupt else records, facts)
         if not self._faults:
             self._on_damage("byte 0: the file holds no videos")
-        return _columns([]), facts
+        return _table([], facts)
 
     def _intact(self, file: str, records: list[tuple[int, int]], layout: Layout) -> Iterator[tuple[int, int]]:
         for start in range(0, len(records), _VERIFIED_AT_ONCE):
@@ -132,6 +134,6 @@ def origins_of(shards: Sequence[Shard]) -> Callable[[], list[str]]:
     return partial(list, [] if any(map(is_url, locations)) else locations)
 
 
-def _columns(records: list[tuple[int, int]]) -> dict[str, Any]:
+def _table(records: list[tuple[int, int]], facts: dict[str, Any]) -> Table:
     packed = np.array(records, [("offset", np.int64), ("size", np.int32)])
-    return {"offset": packed["offset"], "size": packed["size"]}
+    return Table({"offset": packed["offset"], "size": packed["size"]}, facts)

@@ -29,7 +29,7 @@ class SplitFiles:
             raise ValueError(f"val_share must be from 0 to below 1, but got {val_share}.")
         if val_share and files["val"]:
             raise ValueError("val_share holds validation out of training. Set val_files to null, or val_share to 0.")
-        self.storage, self.val_share = storage, float(val_share)
+        self.storage = storage
         self.entries = {split: self._entries_of(option) for split, option in files.items()}
         validation: list[Split] = ["val", "test"] if files["test"] is None else ["val"]
         self.entries |= dict.fromkeys(validation, self.entries["train" if val_share else "val"])
@@ -48,9 +48,9 @@ class SplitFiles:
                 f"{error} Set data_dir and {option}_files to your {corpus.facts.name} shards{other_way}."
             ) from error
 
-    def used_videos(self, split: Split, index: SplitIndex) -> NDArray[np.bool_]:
+    def used_videos(self, split: Split, index: SplitIndex, val_share: float) -> NDArray[np.bool_]:
         """A mask of the videos in a split's shards that belong to it."""
-        if not self.val_share or split not in ("train", *self.held_out):
+        if not val_share or split not in ("train", *self.held_out):
             return np.ones(len(index), bool)
         if index.faults:
             raise ValueError(
@@ -58,7 +58,7 @@ class SplitFiles:
                 f"{index.faults[0]}. Fetch that shard again, exclude it, or use val_files."
             )
         # By its key, a video stays on its side whichever other shards are there.
-        is_held_out = index.video_keys() / 2.0**64 < self.val_share
+        is_held_out = index.video_keys() / 2.0**64 < val_share
         return ~is_held_out if split == "train" else is_held_out
 
     def _entries_of(self, option: str | Path | Sequence[str | Path] | None) -> list[str]:

@@ -68,6 +68,7 @@ class SplitIndex:
                 tqdm.format_sizeof(sum(to_convert), "B"),
                 self.cache_dir,
             )
+        # Those that are built take part too, since `build` closes an entry whose shard has been closed.
         # A shard's headers form a chain, so only many shards at once hide a server's latency. A pickle fills memory.
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             run = pool.map if self.remote and not to_convert else map
