@@ -113,7 +113,9 @@ def num_open_files():
 def test_open_files_stay_under_half_the_limit_and_close_with_the_dataset(compiled, many_shards, monkeypatch):
     gc.collect()
     before = num_open_files()
-    monkeypatch.setattr(os, "sysconf", lambda name: 2 * (before + 10))
+    # The limit is on a descriptor's number, and earlier tests may have left some high ones open.
+    num_low = sum(int(name) < before + 10 for name in os.listdir("/proc/self/fd"))  # noqa: PTH208
+    monkeypatch.setattr(os, "sysconf", lambda name: 2 * (num_low + 10))
     dataset = opened(many_shards[0]).train_dataset
     assert contents(dataset) == many_shards[1]
     assert before + 5 < num_open_files() <= before + 12
