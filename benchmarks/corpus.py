@@ -20,7 +20,7 @@ import soundfile
 import torch
 
 from batchwell.datamodules import SpeechDataModule
-from batchwell.datamodules.speech.signal_cache import PART_SIZE
+from batchwell.datamodules.speech.signal_table import PART_SIZE
 from benchmarks.harness import peak_megabytes, table
 
 CHAPTERS, UTTERANCES_PER_CHAPTER, WORDS_PER_UTTERANCE = 2800, 100, 33

@@ -9,7 +9,7 @@ import torch
 from batchwell.batch.containers import Ragged
 from batchwell.datamodules.speech.audio import Samples
 from batchwell.datamodules.speech.front_end import FrontEnd, feature_steps, repeat_steps
-from batchwell.datamodules.speech.signal_cache import normalized_alone
+from batchwell.datamodules.speech.normalization import normalized_alone
 from batchwell.models.modes import eval_mode
 from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.models.speech.ctc import SpeechCTC

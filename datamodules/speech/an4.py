@@ -1,6 +1,5 @@
 """AN4, by its published split."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,16 +7,17 @@ from typing import Any
 
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech import an4_files
-from batchwell.datamodules.speech.an4_files import Digests, Half, digests_of, find_root, install, list_files, read_half
+from batchwell.datamodules.speech.an4_files import digests_of, find_root, install, list_files, read_half
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
 from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.recording import Recording
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.folders import data_folder
+from batchwell.datamodules.storage.table import Table, write_table
+from batchwell.scores.facts.speech import AN4_HALVES, AN4Facts, Digests
 from batchwell.spelling import Units
 
 VAL_SIZE = 100
-_HALVES: dict[Split, Half] = {"train": "train", "val": "train", "test": "test", "predict": "test"}
 
 
 class AN4DataModule(AudioDataModule):
@@ -31,6 +31,7 @@ class AN4DataModule(AudioDataModule):
         units: What a label stands for: `characters` or `words`.
         download: Whether to fetch the corpus if it is not there.
         mirrors: Addresses of folders that hold `an4_sphere.tar.gz`, to be tried instead of the usual sources.
+        **options: Those of `SpeechDataModule` for text and audio, and those of every datamodule.
     """
 
     def __init__(
@@ -55,28 +56,24 @@ class AN4DataModule(AudioDataModule):
     def prepare_split(self, split: Split) -> None:
         super().prepare_split(split)
         entry, recordings = self._digests_entry(split)
-        entry.build(lambda folder: (folder / "digests.json").write_text(json.dumps(digests_of(recordings))))
+        entry.build(lambda folder: write_table(folder, [], digests_of(recordings)._asdict()))
 
     def corpora(self, split: Split) -> list[Corpus]:
         root, part = self._root(), "test" if split == "predict" else split
-        files = list_files(root, _HALVES[split])
+        files = list_files(root, AN4_HALVES[split])
         # The audio's names count too, since a copy may be converted to another format in place.
-        options = [part, [recording.clip.path for recording in read_half(root, _HALVES[split])]]
+        options = [part, [recording.clip.path for recording in read_half(root, AN4_HALVES[split])]]
         return [Corpus(f"The {split} split of {root}", files, options, partial(_read_split, root, split))]
 
-    def describe_protocol(self) -> dict[str, Any]:
-        return {"dataset": "AN4", "units": self.units, "text_normalization": self.text_normalization, "departures": []}
-
-    def split_departures(self, split: Split) -> list[str]:
-        found = Digests(*json.loads((self._digests_entry(split)[0].open() / "digests.json").read_bytes()))
-        pairs = zip(Digests._fields, found, an4_files.PUBLISHED[_HALVES[split]], strict=True)
-        altered = [f"The {_HALVES[split]} {name} is not AN4's own." for name, one, other in pairs if one != other]
-        return altered + super().split_departures(split)
+    def describe_corpus(self) -> dict[str, Any]:
+        tables = {split: Table.open(self._digests_entry(split)[0].open()) for split in self.datasets}
+        facts = AN4Facts(self._recording_counts(), {split: Digests(**table.facts) for split, table in tables.items()})
+        return facts.described(dataset="AN4", **self._text_options())
 
     def _digests_entry(self, split: Split) -> tuple[CacheEntry, list[Recording]]:
-        recordings = list(read_half(self._root(), _HALVES[split]))
-        files = [*list_files(self._root(), _HALVES[split]), *(Path(recording.clip.path) for recording in recordings)]
-        return CacheEntry(self.cache_dir, "speech/an4", version=1, sources=files), recordings
+        recordings = list(read_half(self._root(), AN4_HALVES[split]))
+        files = [*list_files(self._root(), AN4_HALVES[split]), *(Path(recording.clip.path) for recording in recordings)]
+        return CacheEntry(self.cache_dir, "speech/an4", version=2, sources=files), recordings
 
     def _root(self) -> Path:
         if (root := find_root(self.data_dir)) is None:
@@ -91,8 +88,8 @@ class AN4DataModule(AudioDataModule):
 
 
 def _read_split(root: Path, split: Split) -> Iterator[Recording]:
-    recordings = list(read_half(root, _HALVES[split]))
-    if _HALVES[split] == "test":
+    recordings = list(read_half(root, AN4_HALVES[split]))
+    if AN4_HALVES[split] == "test":
         return iter(recordings)
     # ESPnet puts the speaker first in each id, sorts, and validates on the first ones.
     held_out = {*sorted(recordings, key=lambda recording: (recording.speaker, recording.id))[:VAL_SIZE]}

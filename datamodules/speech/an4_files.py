@@ -8,7 +8,6 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -17,27 +16,8 @@ from batchwell.datamodules.formats.text import read_lines
 from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError, read_clip
 from batchwell.datamodules.speech.recording import Recording
 from batchwell.datamodules.storage.download import Mirror, download
+from batchwell.scores.facts.speech import AN4_DIGESTS, Digests, Half
 
-Half = Literal["train", "test"]
-
-
-class Digests(NamedTuple):
-    """SHA-256 of a half's int16 samples, and of its ids and words, in the corpus's order."""
-
-    audio: str
-    text: str
-
-
-PUBLISHED: dict[Half, Digests] = {
-    "train": Digests(
-        "94c64f7869f04745d302fcfbdf84b0b321ca84bfbf4e53ddd334be17919ccfe5",
-        "97d122b42e20137e5e007344e4c9315ac74ab0a07eefac67a170350a69f68d43",
-    ),
-    "test": Digests(
-        "a1d00c27e1b2fa2f9224384e88abe8884447a06c35d73de3e67d02ec75580a49",
-        "0afdbb7eb5485758167161ce7a430ba86db4ce4a73f4cdfa0b5b19aafc0b9e31",
-    ),
-}
 ARCHIVE = "an4_sphere.tar.gz"
 URLS = (
     f"https://dldata-public.s3.us-east-2.amazonaws.com/{ARCHIVE}",
@@ -116,6 +96,10 @@ def _unpack(archive: Path) -> None:
         except (tarfile.TarError, EOFError, zlib.error) as error:
             raise ValueError(f"{archive} cannot be unpacked ({error}). Remove or replace it.") from error
         root = find_root(Path(folder))
-        if not root or any(digests_of([*read_half(root, half)]).audio != own.audio for half, own in PUBLISHED.items()):
+        if not root or not _has_published_audio(root):
             raise ValueError(f"{archive} does not hold AN4's published audio. Remove or replace it.")
         root.rename(archive.with_name("an4"))
+
+
+def _has_published_audio(root: Path) -> bool:
+    return all(digests_of([*read_half(root, half)]).audio == own.audio for half, own in AN4_DIGESTS.items())

@@ -1,4 +1,4 @@
-"""What the datamodules that read audio files share: listings, waveforms, limits on length and speed perturbation."""
+"""The datamodule of every corpus of audio files, and its options."""
 
 import unicodedata
 from abc import abstractmethod
@@ -19,16 +19,20 @@ from batchwell.datamodules.speech.cache import StoredSplit
 from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.front_end import Features, FrontEnd
-from batchwell.datamodules.speech.listing import Listing, listing_entry, listing_files, write_listing
+from batchwell.datamodules.speech.listing import listing_entry, write_listing
 from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
 from batchwell.datamodules.speech.speed import ChooseSpeed, checked_speeds
-from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.table import Table
 from batchwell.errors.arguments import one_of
+from batchwell.scores.facts.speech import RecordingCounts
 from batchwell.spelling import TextNormalization, Units
 
 
 class AudioDataModule(BaseSpeechDataModule):
     """Speech from audio files. A subclass finds each split's recordings, in `corpora`.
+
+    Subclasses forward these options as `**options`, which the command line follows to this signature. A `TypedDict`
+    would hide the defaults, and a run's config would no longer record them.
 
     Args:
         units: What a label stands for: `symbols` between spaces, such as phones, `characters` or `words`.
@@ -51,7 +55,6 @@ class AudioDataModule(BaseSpeechDataModule):
         pad: Whether to pad. Otherwise sequences are `Ragged`.
     """
 
-    source_class = AudioSource
     gives_speakers = True
 
     def __init__(
@@ -104,7 +107,8 @@ class AudioDataModule(BaseSpeechDataModule):
     def prepare_split(self, split: Split) -> None:
         if not (corpora := self.corpora(split)):
             return
-        entry, write = self._listing_entry(split, corpora), partial(write_listing, corpora)
+        entry = listing_entry(self.cache_dir, corpora, needs_text=split != "predict")
+        write = partial(write_listing, corpora, entry.name)
         entry.build(write)
         try:
             super().prepare_split(split)
@@ -116,8 +120,8 @@ class AudioDataModule(BaseSpeechDataModule):
     def source(self, split: Split) -> AudioSource | None:
         if not (corpora := self.corpora(split)):
             return None
-        listing = Listing(self._listing_entry(split, corpora).open(), listing_files(corpora))
-        return self.source_class(
+        listing = Table.open(listing_entry(self.cache_dir, corpora, needs_text=split != "predict").open())
+        return AudioSource(
             listing, self.front_end, self.units, self.text_normalization, self.min_seconds, self.max_seconds
         )
 
@@ -138,10 +142,6 @@ class AudioDataModule(BaseSpeechDataModule):
         )
         if is_perturbed:  # planned at the slowest speed, a batch keeps to the budget whatever is drawn
             dataset.lengths = self._frames_at_speeds(stored).max(0)
-        if count := len(dataset) - len({*stored.transcripts.ids}):
-            self._say_once(f"The {split} split lists {count:,} recording(s) a second time, and uses them twice.")
-        if self.normalize == "speaker" and (count := int((stored.signals.speakers == "").sum())):
-            self._say_once(f"In the {split} split, {count:,} recording(s) have no speaker, and are normalised alone.")
         return dataset
 
     def steps(self, split: Split) -> Steps:
@@ -152,33 +152,24 @@ class AudioDataModule(BaseSpeechDataModule):
         choose = ChooseSpeed(dataset.signals, self.speed_perturbation, self._frames_at_speeds(dataset.stored))
         return steps._replace(before=[choose])
 
-    def locate(self, split: Split, symbol: str) -> str:
-        return cast(AudioSource, self._speech(split).stored.source).locate(symbol)
-
     def describe(self) -> dict[str, Any]:
         described = super().describe()
         chosen = {name: getattr(self, name) for name in ("min_seconds", "max_seconds", "speed_perturbation")}
         described["protocol"] |= {name: value for name, value in chosen.items() if value}
-        return {**described, "split_departures": {split: self.split_departures(split) for split in self.datasets}}
-
-    def split_departures(self, split: Split) -> list[str]:
-        """The ways in which an open split is not the benchmark's."""
-        source, signals, *_ = self._speech(split).stored
-        if count := len(source) - len(signals.rows):
-            return [f"min_seconds and max_seconds leave out {count:,} of the {len(source):,} {split} recordings."]
-        return []
+        return described
 
     def resume_settings(self) -> dict[str, Any]:
-        speakers = self._speech("train").stored.signals.speakers
-        by_speaker = digest(np.unique(speakers, return_inverse=True)[1]) if self.normalize == "speaker" else None
+        speakers = self._speech("train").stored.signals.columns["speaker"].values
+        by_speaker = digest(speakers) if self.normalize == "speaker" else None
         return {**super().resume_settings(), "speed_perturbation": self.speed_perturbation, "speakers": by_speaker}
 
-    def _frames_at_speeds(self, stored: StoredSplit) -> np.ndarray:
-        counts = stored.signals.sample_counts
-        return np.stack([self.front_end.num_frames(counts, speed) for speed in self.speed_perturbation])
+    def _recording_counts(self) -> dict[str, RecordingCounts]:
+        stored = {split: self._speech(split).stored for split in self.datasets}
+        return {split: RecordingCounts(len(each.source), len(each.signals)) for split, each in stored.items()}
 
-    def _listing_entry(self, split: Split, corpora: Sequence[Corpus]) -> CacheEntry:
-        return listing_entry(self.cache_dir, corpora, needs_text=split != "predict")
+    def _frames_at_speeds(self, stored: StoredSplit) -> np.ndarray:
+        counts = stored.signals.columns["num_samples"].values
+        return np.stack([self.front_end.num_frames(counts, speed) for speed in self.speed_perturbation])
 
 
 def _seconds(name: str, value: float | None) -> float | None:

@@ -1,9 +1,11 @@
-"""What the speech datamodules share: the feature cache, symbols, statistics and the frame budget."""
+"""What the speech datamodules share, whether their features come from audio or from a file."""
 
 import logging
 from abc import abstractmethod
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Unpack, cast
+
+import numpy as np
 
 from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
@@ -12,15 +14,16 @@ from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
-from batchwell.datamodules.speech.cache import SplitCache, StoredSplit
+from batchwell.datamodules.speech.cache import StoredSplit, stored_split
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.frame_floor import FrameFloor
 from batchwell.datamodules.speech.front_end import record_steps
+from batchwell.datamodules.speech.normalization import Normalization, Statistics
 from batchwell.datamodules.speech.phone_sets import PhoneSet, fold
 from batchwell.datamodules.speech.picture import draw_utterances
-from batchwell.datamodules.speech.signal_cache import Normalization, Statistics
 from batchwell.datamodules.speech.signals import CachedFeatures
-from batchwell.datamodules.speech.source import Source
+from batchwell.datamodules.speech.source import UNALIGNED, Source
+from batchwell.datamodules.statistics import Name, Statistic
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.spelling import TextNormalization, Units
 from batchwell.transforms.alignment import PadAlignment
@@ -36,10 +39,6 @@ ClosingRule = Literal["ceiling", "floor"]
 Normalize = bool | Literal["speaker"]
 
 _TEXT_OPTIONS = {"units": "symbols", "text_normalization": "verbatim"}  # as in checkpoints that name none
-_NO_TRAINING_SPLIT = (
-    "The symbols and statistics come from the training split or from a checkpoint, and there is neither. Add the "
-    "training data, pass ckpt_path, or call datamodule.use_saved_spec(model.spec)."
-)
 
 
 class BaseSpeechDataModule(BaseDataModule):
@@ -57,6 +56,12 @@ class BaseSpeechDataModule(BaseDataModule):
     units: Units = "symbols"
     text_normalization: TextNormalization = "verbatim"
     scored_fields = ("phonemes", "text")
+    removed_hooks: ClassVar[dict[str, str]] = {
+        "describe_protocol": "describe",
+        "split_departures": "describe",
+        "locate": "the locate method of what source returns",
+        "source_class": "source",
+    }
 
     def __init__(
         self,
@@ -72,17 +77,17 @@ class BaseSpeechDataModule(BaseDataModule):
         one_of("normalize", normalize, (True, False, "speaker"))
         self.max_frames = None if max_frames is None else whole_number("max_frames", max_frames)
         self.closing_rule, self.normalize, self.alignments, self.pad = closing_rule, normalize, alignments, pad
-        self._from_checkpoint: dict[str, Any] = {}
-        self._training: StoredSplit | None = None
-        self._said: set[str] = set()
+        self._saved_scored_as: list[str | None] | None = None
+        self._stage: str | None = None
+        self._warnings: set[str] = set()
 
     @abstractmethod
     def source(self, split: Split) -> Source | None:
         """Finds a split's utterances without reading them. None means no such split, by the user's choice."""
 
     @abstractmethod
-    def describe_protocol(self) -> dict[str, Any]:
-        """The `dataset`'s name, its `departures` from the benchmark, and what else decides a score."""
+    def describe_corpus(self) -> dict[str, Any]:
+        """What the corpus's `DataFacts` have `described`."""
 
     def declared_phones(self) -> list[str] | None:
         """The symbols, if they are known without the training split."""
@@ -101,10 +106,6 @@ class BaseSpeechDataModule(BaseDataModule):
         features = CachedFeatures(stored.signals, stored.at_speeds)
         return SpeechDataset(stored, features, alignments=self.alignments, speakers=False, padded=padded)
 
-    def locate(self, split: Split, symbol: str) -> str:
-        """Names the place where a symbol first occurs, for a message."""
-        return f"The {split} split"
-
     def scored_as(self) -> list[str | None]:
         """The symbol that each of `phones` is scored as: TIMIT's are folded to 39, others stay."""
         return [fold(phone, 39) if self.phone_set else phone for phone in self.phones]
@@ -112,13 +113,12 @@ class BaseSpeechDataModule(BaseDataModule):
     @property
     def phones(self) -> list[str]:
         """The symbol of each label: a checkpoint's, else those declared, else those of the training split."""
-        if phones := self._from_checkpoint.get("phones") or self.declared_phones():
+        is_too_early = not self.datasets and not self._saved_scored_as  # to open the training split for statistics
+        if phones := (self.declared_phones() if is_too_early else self.statistic("phones")):
             return list(phones)
-        # Without a training split these stand in until a checkpoint brings its own.
-        known = [self._training] if self._training else [self._speech(split).stored for split in self.datasets]
-        if not known:
+        if not self.datasets:
             raise ValueError("The symbols are not known yet. Call prepare_data() and setup(stage) first.")
-        return sorted({symbol for stored in known for symbol in stored.transcripts.symbols}) or ["<unknown>"]
+        return _symbols_of(*map(self._speech, self.datasets))  # these stand in until a checkpoint brings its own
 
     @property
     def symbols(self) -> list[str]:
@@ -128,47 +128,48 @@ class BaseSpeechDataModule(BaseDataModule):
     @property
     def statistics(self) -> Statistics | None:
         """The `mean` and `std` that features are normalised by: a checkpoint's, else those of the training split."""
-        if self.normalize in (False, "speaker"):
-            return None
-        own = self._training.signals.statistics if self._training else None
-        return self._from_checkpoint.get("statistics") or self.declared_statistics() or own
-
-    def prepare_data(self) -> None:
-        super().prepare_data()
-        if self.trainer and self.trainer.state.fn != "fit" and self._needs_training_split():
-            with suppress(FileNotFoundError, IncompleteCorpusError):  # a checkpoint may yet stand in for it
-                self.prepare_split("train")
+        return cast(Statistics | None, self.statistic("statistics"))
 
     def prepare_split(self, split: Split) -> None:
-        if cache := self._cache(split):
-            cache.build(split)
+        self._stored(split, build=True)
 
     def load_split(self, split: Split) -> SpeechDataset | None:
-        if (stored := self._open(split)) is None:
+        try:
+            stored = self._stored(split, build=False)
+        except IncompleteCorpusError as error:
+            if split in splits_of(self._stage):
+                raise
+            raise FileNotFoundError(str(error)) from error  # only statistics are wanted, which a checkpoint may give
+        if stored is None:
             return None
-        if self.alignments and stored.transcripts.positions is None:
-            raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
         has_host_steps = bool(self.transforms or (split == "train" and self.train_transforms))
         return self.make_dataset(split, stored, padded=self.pad and not has_host_steps)
 
     def setup(self, stage: str | None = None) -> None:
+        self._stage = stage
         super().setup(stage)
-        self._training = None
-        if "train" in self.datasets:
-            self._training = self._speech("train").stored
-        elif self._needs_training_split():
-            with suppress(FileNotFoundError, IncompleteCorpusError):
-                self._training = self._open("train")
-        self._configure_datasets()
         # A split that is open from an earlier stage has its say only when it is used.
         for split in (split for split in splits_of(stage) if split in self.datasets):
             if split == "train" and (reason := self._untrainable_symbol()):
                 raise ValueError(reason)
-            if split != "predict" and not self._speech(split).stored.transcripts.symbols:
-                self._say_once(f"In the {split} split, every transcript is empty.")
-            for notice, (count, file) in self._speech(split).stored.signals.notices.items():
-                subject = f"{file} has" if count == 1 else f"{count:,} recordings, such as {file}, have"
-                self._say_once(f"In the {split} split, {subject} {notice}.")
+            for notice in self._notices(split):
+                self._warn_once(notice)
+
+    def define_statistics(self) -> dict[Name, Statistic]:
+        defined: dict[Name, Statistic] = {"phones": Statistic(_symbols_of, self.declared_phones)}
+        if self.normalize not in (False, "speaker"):
+            defined["statistics"] = Statistic(_statistics_of, self.declared_statistics)
+        return defined
+
+    def configure_dataset(self, split: Split, dataset: SpeechDataset) -> None:
+        if self.alignments and not dataset.is_aligned:
+            raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
+        numbers: dict[str | None, int] = {phone: number for number, phone in enumerate(self.phones)}
+        labels = {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.symbols}
+        gives_text = self.units != "symbols" or self._unseen_symbols(split)
+        dataset.configure(labels, self.statistics, self.units if gives_text else None)
+        if split == "train":
+            dataset.unusable_reason = self._untrainable_symbol()
 
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
         if "feature_options" not in spec:
@@ -180,48 +181,65 @@ class BaseSpeechDataModule(BaseDataModule):
         if changed := [name for name in {**saved, **own} if saved.get(name) != own.get(name)]:
             there, here = (", ".join(f"{name}={side.get(name)}" for name in changed) for side in (saved, own))
             raise ValueError(f"The checkpoint was trained on data with {there}, but this has {here}. Use its options.")
-        self._from_checkpoint = {name: spec[name] for name in ("phones", "scored_as", "statistics")}
-        self._configure_datasets()
+        self._saved_scored_as = spec["scored_as"]
 
     def steps(self, split: Split) -> Steps:
-        decode: list[Transform] = [] if self._speech(split).padded else [Pad()]
-        return Steps(decode=decode + [PadAlignment()] * self.alignments) if self.pad else Steps()
+        decode: list[Transform] = []
+        if self.pad and not self._speech(split).padded:
+            decode.append(Pad())
+        if self.pad and self.alignments:
+            decode.append(PadAlignment())
+        return Steps(decode=decode)
 
     def batching(self, split: Split, batch_size: int | None) -> Batching:
-        dataset = self._speech(split)
-        if dataset.unusable_reason:
-            raise ValueError(dataset.unusable_reason)
         if split in ("val", "test") and (unseen := self._unseen_symbols(split)):
-            self._say_once(
+            self._warn_once(
                 f"The {split} split has {len(unseen)} symbol(s) that training never saw, which count as errors: "
                 f"{', '.join(map(repr, unseen)):.200}. They are in a batch's text, but not in its phonemes."
             )
         if self.closing_rule == "floor" and self.max_frames is not None:
-            return FrameFloor(dataset.lengths, self.max_frames, batch_size)
+            return FrameFloor(self._speech(split).lengths, self.max_frames, batch_size)
         return super().batching(split, batch_size)
 
     def describe(self) -> dict[str, Any]:
-        options = self._all_feature_options()
+        options, of_corpus = self._all_feature_options(), self.describe_corpus()
+        of_corpus["protocol"]["features"] = options
         return {
             "phones": self.phones,
             **self._text_options(),
             "max_frames": self.max_frames,
             "longest_frames": {split: self._speech(split).lengths.max() for split in self.datasets},
             "phone_set": self.phone_set,
-            "scored_as": self._from_checkpoint.get("scored_as") or self.scored_as(),
+            "scored_as": self._saved_scored_as or self.scored_as(),
             "feature_options": options,
             "statistics": self.statistics,
             "feature_steps": record_steps([*self.transforms, *self.device_transforms]),
-            "protocol": {**self.describe_protocol(), "features": options},
+            **of_corpus,
         }
 
     def resume_settings(self) -> dict[str, Any]:
-        _, signals, transcripts, _ = self._speech("train").stored
-        positions = digest(transcripts.positions.array) if self.alignments and transcripts.positions else None
-        return {"the recordings' digest": digest(signals.checksums), "alignments": positions}
+        stored, alignments = self._speech("train").stored, None
+        if self.alignments:  # checkpoints hold the digest of the positions within each utterance, as int32
+            labels, frames = stored.transcripts.columns["labels"], stored.transcripts.columns["label_of_frame"]
+            positions = frames.values - np.repeat(labels.levels[0][:-1], frames.lengths)
+            alignments = digest(np.where(frames.values == UNALIGNED, UNALIGNED, positions).astype(np.int32))
+        return {"the recordings' digest": digest(stored.signals.columns["checksum"].values), "alignments": alignments}
 
     def draw(self, batch: Batch, figure: "Figure") -> None:
         draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.spec)
+
+    def _speech(self, split: Split) -> SpeechDataset:
+        return cast(SpeechDataset, self.dataset(split))
+
+    def _stored(self, split: Split, *, build: bool) -> StoredSplit | None:
+        if (source := self.source(split)) is None:
+            return None
+        normalization: Normalization = None
+        if self.normalize == "speaker":
+            normalization = "speaker"
+        elif self.normalize and split == "train":  # the others stay as they are, and so do not depend on this one
+            normalization = self.declared_statistics() or "own"
+        return stored_split(self.cache_dir, split, source, normalization, self.cached_speeds(split), build=build)
 
     def _all_feature_options(self) -> dict[str, Any]:
         return {**self.feature_options, "normalize": self.normalize}
@@ -229,54 +247,44 @@ class BaseSpeechDataModule(BaseDataModule):
     def _text_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _TEXT_OPTIONS}
 
-    def _needs_training_split(self) -> bool:
-        needs_statistics = self.normalize not in (False, "speaker") and self.declared_statistics() is None
-        return not self._from_checkpoint and (needs_statistics or self.declared_phones() is None)
+    def _notices(self, split: Split) -> Iterator[str]:
+        dataset = self._speech(split)
+        if count := dataset.stored.transcripts.facts["repeats"]:
+            yield f"The {split} split lists {count:,} recording(s) a second time, and uses them twice."
+        if self.normalize == "speaker" and (count := dataset.speakers(np.arange(len(dataset))).count("")):
+            yield f"In the {split} split, {count:,} recording(s) have no speaker, and are normalised alone."
+        if split != "predict" and not len(dataset.symbols):
+            yield f"In the {split} split, every transcript is empty."
+        for notice, (count, file) in dataset.stored.signals.facts["notices"].items():
+            subject = f"{file} has" if count == 1 else f"{count:,} recordings, such as {file}, have"
+            yield f"In the {split} split, {subject} {notice}."
 
-    def _stored_normalization(self, split: Split) -> Normalization:
-        if self.normalize == "speaker":
-            return "speaker"
-        # The other splits are stored as they are, so that their entries do not depend on the training split.
-        return self.declared_statistics() or "own" if self.normalize and split == "train" else None
-
-    def _cache(self, split: Split) -> SplitCache | None:
-        if (source := self.source(split)) is None:
-            return None
-        return SplitCache(self.cache_dir, source, self._stored_normalization(split), self.cached_speeds(split))
-
-    def _open(self, split: Split) -> StoredSplit | None:
-        return cache.open() if (cache := self._cache(split)) else None
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and (self.trainer is None or self.trainer.is_global_zero):
-            self._said.add(message)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and (self.trainer is None or self.trainer.is_global_zero):
+            self._warnings.add(message)
             log.warning("%s", message)
-
-    def _speech(self, split: Split) -> SpeechDataset:
-        return cast(SpeechDataset, self.dataset(split))
 
     def _fold(self, symbol: str) -> str | None:
         return fold(symbol, self.phone_set) if self.phone_set else symbol
 
     def _unseen_symbols(self, split: Split) -> list[str]:
         known = {*self.phones, None}
-        return [symbol for symbol in self._speech(split).stored.transcripts.symbols if self._fold(symbol) not in known]
+        return [symbol for symbol in self._speech(split).symbols if self._fold(symbol) not in known]
 
     def _untrainable_symbol(self) -> str | None:
         if not (unseen := self._unseen_symbols("train")):
             return None
+        place = self._speech("train").stored.source.locate(unseen[0]) or "The train split"
         return (
-            f"{self.locate('train', unseen[0])} has the symbol {self._fold(unseen[0])!r}, which is not among the "
-            f"{len(self.phones)} of {'the checkpoint' if self._from_checkpoint else 'phones'}: "
-            f"{' '.join(self.phones):.400}. Correct it, or train with phones that list it."
+            f"{place} has the symbol {self._fold(unseen[0])!r}, which is not among the {len(self.phones)} of "
+            f"{'the checkpoint' if self._saved_scored_as else 'phones'}: {' '.join(self.phones):.400}. "
+            "Correct it, or train with phones that list it."
         )
 
-    def _configure_datasets(self) -> None:
-        numbers: dict[str | None, int] = {phone: number for number, phone in enumerate(self.phones)}
-        no_training_split = _NO_TRAINING_SPLIT if self._training is None and self._needs_training_split() else None
-        for split in self.datasets:
-            dataset = self._speech(split)
-            labels = {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.stored.transcripts.symbols}
-            gives_text = self.units != "symbols" or self._unseen_symbols(split)
-            dataset.configure(labels, self.statistics, self.units if gives_text else None)
-            dataset.unusable_reason = self._untrainable_symbol() if split == "train" else no_training_split
+
+def _symbols_of(*datasets: SpeechDataset) -> list[str]:
+    return sorted({symbol for dataset in datasets for symbol in dataset.symbols}) or ["<unknown>"]
+
+
+def _statistics_of(train: SpeechDataset) -> Statistics:
+    return cast(Statistics, train.stored.signals.facts["statistics"])

@@ -1,16 +1,13 @@
 """Any corpus of recordings and transcripts."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-from batchwell.datamodules.options import LoaderOptions, Split
+from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
-from batchwell.datamodules.speech.base import ClosingRule, Normalize
 from batchwell.datamodules.speech.corpora import Corpus, Part, find_corpus, parts_of
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.datamodules.speech.front_end import Features
-from batchwell.spelling import TextNormalization, Units
+from batchwell.scores.facts.speech import CorpusFacts
 
 Recordings = str | Path | list[Any] | None
 
@@ -28,6 +25,7 @@ class SpeechDataModule(AudioDataModule):
         test: Those to test on.
         predict: Those to transcribe, which need no text; by default `test`.
         audio_dir: Where relative paths start; by default beside a manifest or table, else in the working folder.
+        **options: Those for text and audio, such as `units` and `max_frames`, and those of every datamodule.
     """
 
     compares_test_in_fit = True
@@ -40,41 +38,9 @@ class SpeechDataModule(AudioDataModule):
         *,
         predict: Recordings = None,
         audio_dir: str | Path | None = None,
-        units: Units = "symbols",
-        phones: Sequence[str] | None = None,
-        text_normalization: TextNormalization = "verbatim",
-        min_seconds: float | None = None,
-        max_seconds: float | None = None,
-        speed_perturbation: Sequence[float] | None = None,
-        max_frames: int | None = 10_000,
-        closing_rule: ClosingRule = "ceiling",
-        features: Features = "fbank",
-        sample_rate: int = 16_000,
-        num_bins: int = 40,
-        energy: bool = True,
-        deltas: bool = True,
-        normalize: Normalize = True,
-        pad: bool = True,
-        **loader: Unpack[LoaderOptions],
+        **options: Any,
     ) -> None:
-        super().__init__(
-            units=units,
-            phones=phones,
-            text_normalization=text_normalization,
-            min_seconds=min_seconds,
-            max_seconds=max_seconds,
-            speed_perturbation=speed_perturbation,
-            max_frames=max_frames,
-            closing_rule=closing_rule,
-            features=features,
-            sample_rate=sample_rate,
-            num_bins=num_bins,
-            energy=energy,
-            deltas=deltas,
-            normalize=normalize,
-            pad=pad,
-            **loader,
-        )
+        super().__init__(**options)
         self._given = {"train": train, "val": val, "test": test, "predict": predict}
         if not self.parts:
             raise ValueError("SpeechDataModule needs a manifest or another corpus: set train, val, test or predict.")
@@ -87,11 +53,6 @@ class SpeechDataModule(AudioDataModule):
         if "test" in parts:
             parts.setdefault("predict", parts["test"])
         return parts
-
-    @property
-    def manifests(self) -> dict[str, Path]:
-        """The path of each split that was given as one."""
-        return {split: first for split, (first, *rest) in self.parts.items() if isinstance(first, Path) and not rest}
 
     def corpora(self, split: Split) -> list[Corpus]:
         parts = self.parts.get(split, ())
@@ -107,14 +68,10 @@ class SpeechDataModule(AudioDataModule):
             dataset.watched_files = [*dataset.watched_files, *listed]
         return dataset
 
-    def describe_protocol(self) -> dict[str, Any]:
-        return {
-            "dataset": "manifests",
-            "manifests": {split: " + ".join(map(_name, parts)) for split, parts in self.parts.items()},
-            "units": self.units,
-            "text_normalization": self.text_normalization,
-            "departures": ["This is not a published benchmark."],
-        }
+    def describe_corpus(self) -> dict[str, Any]:
+        manifests = {split: " + ".join(map(_name, parts)) for split, parts in self.parts.items()}
+        facts = CorpusFacts(self._recording_counts())
+        return facts.described(dataset="manifests", manifests=manifests, **self._text_options())
 
 
 def _name(part: Part) -> str:

@@ -8,14 +8,16 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from crc32c import crc32c
 
+from batchwell.datamodules.loading.dataset import Indices
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule
 from batchwell.datamodules.speech.fuel_hdf5 import FuelHeader, read_header, read_utterances
+from batchwell.datamodules.speech.normalization import Statistics
 from batchwell.datamodules.speech.phone_sets import PHONES, PhoneSet, fold, phones_of
-from batchwell.datamodules.speech.signal_cache import Statistics
 from batchwell.datamodules.speech.source import UNALIGNED, Signal, Source, Transcript
 from batchwell.datamodules.storage.stamps import file_stamp
 from batchwell.errors.arguments import one_of
+from batchwell.scores.facts.speech import FuelFacts
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["dev", "valid", "val"], "test": ["test"], "predict": ["test"]}
 _BOUNDARIES = ("<start>", "<end>", "<stop>", "<s>", "</s>", "<bos>", "<eos>")
@@ -86,12 +88,9 @@ class FuelSpeechDataModule(BaseSpeechDataModule):
             return None
         raise FileNotFoundError(f"{self.file} has no {_SPLIT_NAMES[split][0]} split. The sizes of its own are {sizes}.")
 
-    def describe_protocol(self) -> dict[str, Any]:
+    def describe_corpus(self) -> dict[str, Any]:
         statistics = "file" if self.declared_statistics() else "train"
-        departures = [
-            "The features and splits are the file's own, and cannot be checked against the standard protocol."
-        ]
-        return {"dataset": self.file.name, "statistics_from": statistics, "departures": departures}
+        return FuelFacts().described(dataset=self.file.name, statistics_from=statistics)
 
 
 @dataclass
@@ -122,10 +121,10 @@ class _FuelSource(Source):
                 )
             yield Signal(features, 0, crc32c(features.tobytes()))
 
-    def transcripts(self, rows: Sequence[int], num_samples: Sequence[int]) -> Iterator[Transcript]:
+    def transcripts(self, rows: Indices, num_samples: Sequence[int]) -> Iterator[Transcript]:
         symbols = read_header(self.file).symbols
         is_phone = np.array([symbol.lower() not in _BOUNDARIES for symbol in symbols])
-        for row, (_, labels, positions) in enumerate(read_utterances(self.file, self.name, rows)):
+        for row, (_, labels, positions) in enumerate(read_utterances(self.file, self.name, rows.tolist())):
             kept = is_phone[labels]
             if positions is not None:
                 positions = np.append(np.where(kept, kept.cumsum() - 1, UNALIGNED), UNALIGNED)[positions]

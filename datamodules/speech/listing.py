@@ -10,88 +10,79 @@ from pathlib import Path
 
 import numpy as np
 
-from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError
 from batchwell.datamodules.speech.corpora import Corpus
-from batchwell.datamodules.speech.recording import EXAMPLE, Recording
-from batchwell.datamodules.storage.arrays import MappedArray
+from batchwell.datamodules.speech.recording import EXAMPLE, Alignment, Recording
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.stamps import stamp_of
+from batchwell.datamodules.storage.table import Table, TableWriter
 
-VERSION = 1
+VERSION = 2
+_BLOCK_RECORDINGS = 1024
 
 
 def listing_entry(cache_dir: Path, corpora: Sequence[Corpus], *, needs_text: bool) -> CacheEntry:
     """The entry that `write_listing` fills."""
-    files, options = [file for corpus in corpora for file in corpus.files], [corpus.options for corpus in corpora]
-    return CacheEntry(
-        cache_dir,
-        "speech/listings",
-        version=VERSION,
-        sources=files,
-        options=[options, needs_text],
-        origins=partial(listing_files, corpora),
-    )
+    files = [file for corpus in corpora for file in corpus.files]
+    options = [[corpus.options for corpus in corpora], needs_text]
+    origins = partial(_listed_in, corpora)
+    return CacheEntry(cache_dir, "speech/listings", version=VERSION, sources=files, options=options, origins=origins)
 
 
-def listing_files(corpora: Sequence[Corpus]) -> list[Path]:
-    """The files that list the recordings, or none if some are listed in memory."""
-    return [file for corpus in corpora for file in corpus.files] if all(corpus.files for corpus in corpora) else []
-
-
-def write_listing(corpora: Sequence[Corpus], folder: Path) -> None:
-    """Reads the corpora, one after another, and gives different audio different ids."""
+def write_listing(corpora: Sequence[Corpus], name: str, folder: Path) -> None:
+    """Writes the corpora, one after another, as a table whose fingerprint is the `name` of its entry."""
     recordings = with_distinct_ids(list(chain.from_iterable(map(_read_some, corpora))))
-    lines = [json.dumps(recording).encode() for recording in recordings]
-    np.save(folder / "offsets.npy", array_offsets([len(line) for line in lines]))
-    np.save(folder / "lines.npy", np.frombuffer(b"".join(lines), np.uint8))
-    (folder / "files.json").write_text(json.dumps(list(dict.fromkeys(each.clip.path for each in recordings))))
-    (folder / "clips").write_text(_clips_digest(recordings))
+    writer = TableWriter(folder)
+    for start in range(0, len(recordings), _BLOCK_RECORDINGS):
+        block = recordings[start : start + _BLOCK_RECORDINGS]
+        writer.append({"recording": [*map(json.dumps, block)], "file": [each.clip.path for each in block]})
+    writer.finish({"clips": _clips_digest(recordings), "listed_in": _listed_in(corpora)}, fingerprint=name)
 
 
-class Listing:
-    """Opens what `write_listing` wrote. A recording is parsed only when it is asked for."""
+def read_recordings(listing: BatchDataset, rows: Indices | None = None) -> Iterator[Recording]:
+    """Parses some rows of a listing, or of a view of one; by default all."""
+    rows = np.arange(len(listing)) if rows is None else rows
+    for start in range(0, len(rows), _BLOCK_RECORDINGS):
+        for line in listing.read(rows[start : start + _BLOCK_RECORDINGS])["recording"]:
+            name, clip, text, speaker, place, has_own_id, times = json.loads(line)
+            yield Recording(name, Clip(*clip), text, speaker, place, has_own_id, Alignment(*times) if times else None)
 
-    def __init__(self, folder: Path, listed_in: Sequence[Path]) -> None:
-        self.folder, self._listed_in = folder, [str(file) for file in listed_in]
-        self._lines, self._offsets = MappedArray(folder / "lines.npy"), MappedArray(folder / "offsets.npy")
 
-    def __len__(self) -> int:
-        return len(self._offsets.array) - 1
+def listing_origins(listing: Table) -> list[str]:
+    """The files of a listing and of its audio, or none if any of it came from memory."""
+    listed_in = listing.facts["listed_in"]
+    return [*listed_in, *_audio_files(listing)] if listed_in else []
 
-    def __getitem__(self, row: int) -> Recording:
-        start, stop = self._offsets.array[row : row + 2]
-        name, clip, *rest = json.loads(self._lines.array[start:stop].tobytes())
-        return Recording(name, Clip(*clip), *rest)
 
-    def __iter__(self) -> Iterator[Recording]:
-        return map(self.__getitem__, range(len(self)))
+def audio_version(listing: Table, rows: range | None) -> str:
+    """A digest of the clips and speakers of some rows, or of all, and of their files' sizes and times."""
+    if rows is None:
+        clips, files = listing.facts["clips"], _audio_files(listing)
+    else:
+        recordings = list(read_recordings(listing, np.array(rows)))
+        clips, files = _clips_digest(recordings), [recording.clip.path for recording in recordings]
+    try:
+        stamps = np.fromiter(map(stamp_of, map(os.stat, files)), (np.int64, 3))
+    except FileNotFoundError as error:
+        place = next(each.place for each in read_recordings(listing) if each.clip.path == error.filename)
+        raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
+    return digest(clips.encode(), stamps)
 
-    def origins(self) -> list[str]:
-        """The files of the listing and of its audio, or none if it came from memory."""
-        return [*self._listed_in, *self._audio_files()] if self._listed_in else []
 
-    def audio_version(self, rows: range | None = None) -> str:
-        """A digest of the clips and speakers of some rows, or of all, and of their files' sizes and times."""
-        if rows is None:
-            clips, files = (self.folder / "clips").read_text(), self._audio_files()
-        else:
-            recordings = [self[row] for row in rows]
-            clips, files = _clips_digest(recordings), [recording.clip.path for recording in recordings]
-        try:
-            stamps = np.fromiter(map(stamp_of, map(os.stat, files)), (np.int64, 3))
-        except FileNotFoundError as error:
-            place = next(recording.place for recording in self if recording.clip.path == error.filename)
-            raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
-        return digest(clips.encode(), stamps)
+def _listed_in(corpora: Sequence[Corpus]) -> list[str]:
+    if not all(corpus.files for corpus in corpora):  # some are listed in memory
+        return []
+    return [os.path.realpath(file) for corpus in corpora for file in corpus.files]
 
-    def _audio_files(self) -> list[str]:
-        return list(json.loads((self.folder / "files.json").read_bytes()))
+
+def _audio_files(listing: Table) -> list[str]:
+    return list(dict.fromkeys(listing.columns["file"].texts()))
 
 
 def _clips_digest(recordings: Sequence[Recording]) -> str:
-    return digest(json.dumps([(recording.clip, recording.speaker) for recording in recordings]).encode())
+    return digest(json.dumps([(each.clip, each.speaker, each.alignment is None) for each in recordings]).encode())
 
 
 def _read_some(corpus: Corpus) -> list[Recording]:

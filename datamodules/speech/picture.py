@@ -5,7 +5,6 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from batchwell.batch.containers import Batch
@@ -47,15 +46,20 @@ def draw_utterances(batch: Batch, figure: "Figure", datasets: list[SpeechDataset
         axes.set_ylabel("mel bin" if "num_bins" in options else "feature")
         axes.set_title(name, loc="left", fontsize=9, fontweight="bold", parse_math=False)
         axes.spines[:].set_visible(False)
-        for dataset in [dataset for dataset in datasets if dataset.stored.transcripts.ids[index : index + 1] == [name]][
-            :1
-        ]:
-            symbols = [spec["phones"][label] for label in dataset[index]["phonemes"].tolist()]
-            if (positions := dataset.positions(index)) is None:
-                text = shorten(join_symbols(symbols, spec["units"]), _MAX_TRANSCRIPT_LETTERS, placeholder=" ...")
-                axes.set_title(text, loc="right", fontsize=8, parse_math=False)
-            else:
-                _draw_boundaries(axes, torch.from_numpy(positions), symbols, length / len(positions))
+        if (dataset := _dataset_with(name, index, datasets)) is None:
+            continue
+        symbols = [spec["phones"][label] for label in dataset[index]["phonemes"].tolist()]
+        if dataset.is_aligned:
+            positions = dataset.positions(index)
+            _draw_boundaries(axes, positions, symbols, length / len(positions))
+        else:
+            text = shorten(join_symbols(symbols, spec["units"]), _MAX_TRANSCRIPT_LETTERS, placeholder=" ...")
+            axes.set_title(text, loc="right", fontsize=8, parse_math=False)
+
+
+def _dataset_with(name: str, index: int, datasets: list[SpeechDataset]) -> SpeechDataset | None:
+    """A batch does not say which split it comes from."""
+    return next((each for each in datasets if index < len(each) and each.ids[index] == name), None)
 
 
 def _draw_boundaries(axes: "Axes", positions: Tensor, symbols: list[str], scale: float) -> None:

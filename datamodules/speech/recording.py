@@ -24,6 +24,13 @@ _FIELD_OF_NAME = {name: (field, rank) for field, names in _NAMES.items() for ran
 _MAX_TIME = 1e12
 
 
+class Alignment(NamedTuple):
+    """The sample at which each symbol of a transcript starts, and the sample at which the last ends."""
+
+    starts: list[int]
+    end: int
+
+
 class Recording(NamedTuple):
     """One utterance of a corpus.
 
@@ -34,6 +41,7 @@ class Recording(NamedTuple):
         speaker: Who says it, or "".
         place: Where it is listed, for messages.
         has_own_id: Whether the corpus gives the id, which otherwise comes from the audio's name.
+        alignment: When each symbol of `text` sounds, if that is known. The audio is then never resampled.
     """
 
     id: str
@@ -42,6 +50,7 @@ class Recording(NamedTuple):
     speaker: str
     place: str
     has_own_id: bool = True
+    alignment: Alignment | None = None
 
 
 def known_fields(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,10 +55,14 @@ class Source(ABC):
         """The local files that all of it comes from, whose readers may read its cache. With none, that is private."""
         return []
 
+    def locate(self, symbol: str) -> str | None:
+        """Names the place where a symbol first occurs, for a message."""
+        return None
+
     @abstractmethod
     def signals(self, rows: range, speed: float) -> Iterator[Signal]:
         """Makes the signal of each row, played at some speed. Several processes may call this at once."""
 
     @abstractmethod
-    def transcripts(self, rows: Sequence[int], num_samples: Sequence[int]) -> Iterator[Transcript]:
+    def transcripts(self, rows: NDArray[np.int64], num_samples: Sequence[int]) -> Iterator[Transcript]:
         """Makes the transcripts of the rows that were kept, whose audio has these lengths."""

@@ -1,6 +1,7 @@
 """One field of many examples, as flat arrays from which any batch can be gathered."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -91,6 +92,13 @@ class Column:
             weights = gather_examples(self.parts[1], self.levels, rows)[0] if len(self._parts) > 1 else None
             return Sparse(values, weights, levels[-1], self.width, levels[:-1])
         return Ragged(values, levels) if levels else values
+
+    def texts(self) -> list[str]:
+        """All the rows of a text column. ASCII is decoded in one call, since its offsets also count characters."""
+        whole = str(self.values.data, "utf-8", "surrogatepass")
+        if not whole.isascii():
+            return list(self.read(np.arange(len(self))))
+        return [whole[start:stop] for start, stop in pairwise(self.levels[0].tolist())]
 
     def read_padded(self, rows: Array, conversion: Conversion = UNCHANGED, fill: float = 0) -> Padded:
         """Gathers, converts and pads sequences of one level, in one pass."""

@@ -83,6 +83,11 @@ class TableWriter:
                 self._file(path).append(offsets if last is None else offsets[1:] + last)
                 self._last_offsets[path] = (last or 0) + int(offsets[-1])
 
+    def replace_values(self, name: str, file: Path) -> None:
+        """Moves in a `.npy` file as all the values of a column, for those that are too large to copy."""
+        part_paths, _ = _paths(self.folder, list(self._layouts).index(name), self._layouts[name])
+        file.replace(part_paths[0])
+
     def written(self) -> Table:
         """The examples so far, for facts that take a second pass."""
         return Table(_mapped_columns(self.folder, self._layouts))

@@ -5,9 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from batchwell.datamodules.formats.text import read_lines
 
 _LINE = re.compile(r"([0-9]{1,12})\s+([0-9]{1,12})\s+(\S+)")
@@ -17,12 +14,8 @@ class PhoneLabels(NamedTuple):
     """The phones of an utterance, the sample at which each starts, and the sample at which the last ends."""
 
     phones: list[str]
-    starts: NDArray[np.int64]
+    starts: list[int]
     end: int
-
-    def positions_at(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The number of the phone that sounds at each sample. A phone lasts until the next begins."""
-        return (np.searchsorted(self.starts, samples, side="right") - 1).clip(min=0)
 
 
 def read_phone_labels(path: Path, known: Collection[str]) -> PhoneLabels:
@@ -43,4 +36,4 @@ def read_phone_labels(path: Path, known: Collection[str]) -> PhoneLabels:
         starts.append(start)
     if not phones:
         raise ValueError(f"{path} holds no phones. Copy it again.")
-    return PhoneLabels(phones, np.array(starts[1:]), end)
+    return PhoneLabels(phones, starts[1:], end)

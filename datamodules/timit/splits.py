@@ -1,4 +1,4 @@
-"""Which of TIMIT's utterances make up each split, and how that departs from the standard."""
+"""Which of TIMIT's utterances make up each split."""
 
 import re
 from collections.abc import Sequence
@@ -23,10 +23,8 @@ _DEV_SPEAKERS = """
 
 CORE_TEST_SPEAKERS = tuple(_CORE_TEST_SPEAKERS.split())
 DEV_SPEAKERS = tuple(_DEV_SPEAKERS.split())
-NUM_SPEAKERS = {"train": 462, "val": 50, "core": 24, "complete": 168}
 SA_SENTENCES = ("sa1", "sa2")  # every speaker reads these two, beside eight others
 
-_SENTENCES_WITHOUT_SA = 8
 _STANDARD_HELD_OUT = frozenset(CORE_TEST_SPEAKERS + DEV_SPEAKERS)
 
 
@@ -53,10 +51,6 @@ class TimitSplits:
         named = {f"{split}_speakers": names for split, names in self.named.items()}
         return {"test_set": "chosen" if "test" in self.named else self.test_set, "include_sa": self.include_sa, **named}
 
-    def reference_phones(self) -> dict[Split, int]:
-        """How many phones the standard splits are scored on, by Kaldi's rule."""
-        return {"val": 15_057, "test": 7_215} if self.test_set == "core" else {"val": 15_057}
-
     def choose(self, corpus: list[TimitFiles], split: Split, root: Path) -> list[TimitFiles]:
         """The utterances of a split, which must not be empty."""
         split = "test" if split == "predict" else split
@@ -75,21 +69,10 @@ class TimitSplits:
             f"partial copy, set val_speakers and test_speakers to some, but not all, of {listing}."
         )
 
-    def departures(self, corpus: list[TimitFiles]) -> list[str]:
-        """One sentence for each way in which the splits are not the benchmark's."""
-        departures = [f"The {split} speakers are not the standard ones." for split in self.named]
-        if self.include_sa:
-            departures.append("The SA sentences are included.")
+    def standard_sizes(self, corpus: list[TimitFiles]) -> tuple[int, ...]:
+        """How many utterances the standard train, val and test splits have in a copy, whatever the user's choices."""
         standard = TimitSplits(self.test_set, None, None, include_sa=False)
-        expected = [_SENTENCES_WITHOUT_SA * NUM_SPEAKERS[part] for part in ("train", "val", self.test_set)]
-        found = [len(standard._members(corpus, split)) for split in ("train", "val", "test")]
-        if found != expected:
-            counts = ["/".join(map(str, sizes)) for sizes in (found, expected)]
-            kind = "partial" if sum(found) < sum(expected) else "not the standard one"
-            departures.append(
-                f"This copy is {kind}: the standard train/val/test split has {counts[0]} utterances, not {counts[1]}."
-            )
-        return departures
+        return tuple(len(standard._members(corpus, split)) for split in ("train", "val", "test"))
 
     def _members(self, corpus: list[TimitFiles], split: str) -> list[TimitFiles]:
         kept = [files for files in corpus if self.include_sa or files.sentence not in SA_SENTENCES]

@@ -9,9 +9,8 @@ from rapidfuzz.distance import Levenshtein
 from batchwell import transcribe
 from batchwell.cli import main
 from batchwell.datamodules.speech.phone_sets import fold
-from tests.datamodules.speech.test_fuel_parity import PYTABLES
 from tests.support.helpers import QUIET, read_json_lines
-from tests.support.speech_files import manifest_of, write_pretrained
+from tests.support.speech_files import PYTABLES, manifest_of, write_pretrained
 
 CONFIGS = sorted(
     path.name.removesuffix(".yaml") for path in files("batchwell.configs").iterdir() if "timit" in path.name

@@ -20,8 +20,8 @@ from batchwell.datamodules import (
     TIMITDataModule,
     YouTube8MDataModule,
 )
-from batchwell.datamodules.timit.splits import TimitSplits
 from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
+from batchwell.scores.facts.speech import TIMIT_REFERENCE_PHONES, TimitFacts
 from batchwell.training import record
 from tests.release import cases
 from tests.support.commands import FIT, RUN, checkpoint, results
@@ -290,8 +290,8 @@ def published_timit(corpus, monkeypatch):
         )
         for split, speaker in (("val", "FADG0"), ("test", "FDHC0"))
     }
-    monkeypatch.setattr(TIMITDataModule, "_departures", lambda self: [])
-    monkeypatch.setattr(TimitSplits, "reference_phones", lambda self: counts)
+    monkeypatch.setattr(TimitFacts, "departures", lambda self: [])
+    monkeypatch.setitem(TIMIT_REFERENCE_PHONES, "core", counts)
     return counts
 
 

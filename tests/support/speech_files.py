@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -5,9 +6,12 @@ import soundfile
 import torch
 
 from batchwell.batch.containers import Ragged
-from tests.support.helpers import write_json_lines
+from tests.support.helpers import GOLDEN, write_json_lines
 
 UTTERANCE = "TRAIN/DR1/FVMH0/SX3"
+PHONES = json.loads((GOLDEN / "timit_protocol.json").read_text())["phones_61"]
+FUEL, PYTABLES = GOLDEN / "fuel_timit_tiny.hdf5", GOLDEN / "fuel_timit_tiny_pytables.h5"
+EXPECTED = json.loads((GOLDEN / "fuel_timit_tiny_expected.json").read_text())  # what both files hold
 
 
 def random_batch(frames=(9, 1, 14, 5), labels=(3, 1, 4, 0), width=6, num_phones=5):

@@ -10,6 +10,7 @@ import soundfile
 from batchwell.cli import main
 from batchwell.datamodules import AN4DataModule
 from batchwell.datamodules.speech import an4_files
+from batchwell.scores.facts.speech import AN4_DIGESTS
 from tests.support.helpers import QUIET, assert_same_batches, ready
 from tests.support.speech_files import noise, write_an4
 
@@ -20,8 +21,8 @@ SMALL = ["--model.hidden_size=4", "--model.num_layers=1", "--trainer.max_epochs=
 def an4(tmp_path, monkeypatch):
     """A tiny corpus whose digests stand in for the published ones."""
     root = write_an4(tmp_path / "copy" / "an4")
-    digests = {half: an4_files.digests_of([*an4_files.read_half(root, half)]) for half in ("train", "test")}
-    monkeypatch.setattr(an4_files, "PUBLISHED", digests)
+    for half in ("train", "test"):
+        monkeypatch.setitem(AN4_DIGESTS, half, an4_files.digests_of([*an4_files.read_half(root, half)]))
     return root
 
 

@@ -1,17 +1,14 @@
 """Both HDF5 layouts, against fuel_timit_tiny_expected.json."""
 
-import json
-
+import h5py
 import pytest
 import torch
 
 from batchwell.datamodules import FuelSpeechDataModule
-from batchwell.datamodules.speech.phone_sets import PHONES
 from batchwell.transforms import AddBoundaries
-from tests.support.helpers import GOLDEN, ready
+from tests.support.helpers import ready
+from tests.support.speech_files import EXPECTED, FUEL, PHONES, PYTABLES
 
-EXPECTED = json.loads((GOLDEN / "fuel_timit_tiny_expected.json").read_text())
-FUEL, PYTABLES = GOLDEN / "fuel_timit_tiny.hdf5", GOLDEN / "fuel_timit_tiny_pytables.h5"
 SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 
@@ -19,11 +16,9 @@ SPLITS = {"train": "train", "dev": "val", "test": "test"}
 @pytest.mark.parametrize("file", [FUEL, PYTABLES], ids=["fuel", "pytables"])
 def test_features_and_labels(file, split):
     raw, normalised = (ready(FuelSpeechDataModule(file, normalize=normalize)) for normalize in (False, True))
-    import h5py  # not at the top, since `make gpu` imports this file without it
-
     with h5py.File(file) as contents:
         mean, std = (torch.from_numpy(contents.attrs[name]) for name in ("means", "stds"))
-    assert raw.phones == list(PHONES)
+    assert raw.phones == PHONES
     for row, (example, expected) in enumerate(zip(raw.dataset(SPLITS[split]), EXPECTED[split], strict=True)):
         features = example["features"]
         assert example["id"] == f"{split}_{row}"

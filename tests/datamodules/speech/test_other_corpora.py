@@ -9,10 +9,9 @@ import soundfile
 import torch
 
 from batchwell.datamodules import FuelSpeechDataModule, SpeechDataModule, TIMITDataModule
-from batchwell.datamodules.speech.phone_sets import PHONES, fold
-from tests.datamodules.speech.test_fuel_parity import EXPECTED, FUEL, PYTABLES
+from batchwell.datamodules.speech.phone_sets import fold
 from tests.support.helpers import assert_same_batch, ready, write_json_lines
-from tests.support.speech_files import UTTERANCE, manifest_of
+from tests.support.speech_files import EXPECTED, FUEL, PHONES, PYTABLES, UTTERANCE, manifest_of
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from batchwell.datamodules import SpeechDataModule
-from batchwell.datamodules.speech import audio_source, corpora, signal_cache
+from batchwell.datamodules.speech import audio_source, corpora, signal_table
 from tests.support.helpers import assert_same_batches, ready, write_json_lines
 from tests.support.speech_files import noise, write_speech
 
@@ -17,16 +17,16 @@ KILLED = """
 import os, signal, sys
 from pathlib import Path
 from batchwell.datamodules import SpeechDataModule
-from batchwell.datamodules.speech import signal_cache
+from batchwell.datamodules.speech import signal_table
 
-signal_cache.PART_SIZE, parent = 4, os.getpid()
+signal_table.PART_SIZE, parent = 4, os.getpid()
 os.sched_getaffinity, os.cpu_count = (lambda pid: {0, 1}), (lambda: 2)  # so that few parts are under way at once
-owner, name = (signal_cache, "_write_part") if sys.argv[1] == "computing" else (Path, "unlink")
+owner, name = (signal_table._Part, "write") if sys.argv[1] == "computing" else (Path, "unlink")
 original = getattr(owner, name)
 
 def fatal(*args, **options):
     is_joining = str(args[0]).endswith(".frames") and any(args[0].parent.glob("*.npy"))
-    if args[1:2] == (range(16, 20),) or (is_joining and len([*args[0].parent.glob("*.frames")]) == 3):
+    if getattr(args[0], "rows", None) == range(16, 20) or (is_joining and len([*args[0].parent.glob("*.frames")]) == 3):
         os.kill(parent, signal.SIGKILL)
     return original(*args, **options)
 
@@ -37,7 +37,7 @@ SpeechDataModule("m.jsonl", cache_dir="cache").prepare_data()
 
 @pytest.fixture
 def entries(monkeypatch):
-    monkeypatch.setattr(signal_cache, "PART_SIZE", 4)
+    monkeypatch.setattr(signal_table, "PART_SIZE", 4)
     write_json_lines(Path("m.jsonl"), rows := write_speech(["a b", "c"] * 12))
     return rows
 
@@ -71,7 +71,7 @@ def test_the_parts_are_made_by_workers_and_change_no_batch(entries, decoded, mon
     assert sorted(files) == sorted(entry["id"] for entry in entries)
     if sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1:
         assert str(os.getpid()) not in processes
-    monkeypatch.setattr(signal_cache, "PART_SIZE", 100)
+    monkeypatch.setattr(signal_table, "PART_SIZE", 100)
     assert_same_batches(found, batches(cache_dir="whole"))
 
 

@@ -12,10 +12,10 @@ from batchwell.datamodules import SpeechDataModule
 from batchwell.datamodules.speech import audio
 from batchwell.datamodules.speech.audio import read_audio
 from batchwell.datamodules.speech.corpora import find_corpus
-from batchwell.datamodules.speech.phone_sets import PHONES
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.spelling import normalize_text
 from tests.support.helpers import write_json_lines
+from tests.support.speech_files import PHONES
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 3000, dtype=np.int16)
 LABELS = b"0 2200 h#\n2200 2600 d\n2600 4280 ow\n4280 4760 ax-h\n4760 7930 h#\n"
@@ -115,7 +115,7 @@ def test_cut_or_altered_labels_are_read_as_they_stand_or_refused(tmp_path):
         if labels is not None:
             words = data.decode().lower().split()
             assert labels.phones == words[2::3]
-            assert labels.starts.tolist() == sorted(map(int, words[::3]))
+            assert labels.starts == sorted(map(int, words[::3]))
     assert outcomes == {True, False}
 
 

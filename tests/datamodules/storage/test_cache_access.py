@@ -13,7 +13,7 @@ import platformdirs
 import pytest
 
 from batchwell.datamodules import BinarizedMNISTDataModule, CacheEntry, SlotDataModule, SpeechDataModule
-from batchwell.datamodules.speech import signal_cache
+from batchwell.datamodules.speech import signal_table
 from batchwell.datamodules.storage.folders import spare_folders
 from tests.support.helpers import assert_same_batches, ready, write_json_lines
 from tests.support.image_files import write_mnist
@@ -214,16 +214,16 @@ def test_the_temporary_folder_is_the_last_resort_unless_it_is_not_ours(caplog):
 
 @pytest.mark.parametrize("error", [OSError(errno.EDQUOT, "Quota exceeded"), OSError("80 requested and 8 written")])
 def test_a_full_disk_is_emptied_of_the_attempt_and_gives_way_to_a_spare(recordings, monkeypatch, error):
-    join = signal_cache.SignalCache._join
+    join = signal_table._join
 
-    def fail_in_cache(self, parts, joined, folder):
+    def fail_in_cache(parts, normalization, joined, folder):
         if folder.parts[0] == "cache":
             raise error
-        join(self, parts, joined, folder)
+        join(parts, normalization, joined, folder)
 
-    monkeypatch.setattr(signal_cache.SignalCache, "_join", fail_in_cache)
+    monkeypatch.setattr(signal_table, "_join", fail_in_cache)
     assert len(ready(speech()).train_dataset) == 6
-    assert not [*Path("cache").rglob("*.frames"), *Path("cache").rglob("features.npy")]
+    assert not [*Path("cache").rglob("*.frames"), *Path("cache").glob("speech/signals/*/*.npy")]
 
 
 def test_a_source_that_cannot_be_read_is_not_blamed_on_the_cache():

@@ -53,6 +53,11 @@ def test_a_table_gives_back_what_was_written_in_any_batches():
     assert stored("other", SIZE - 1).fingerprint != tables[0].fingerprint
 
 
+@pytest.mark.parametrize("texts", [["a", "", "b\0c"], ["é", "", "\udc80東"]])
+def test_a_text_column_is_read_whole(texts):
+    assert Table({"text": texts}).columns["text"].texts() == texts
+
+
 def test_a_stored_table_pickles_without_its_values():
     write_table(Path(), [{"x": np.zeros((1000, 1000), np.float32)}])
     (table := Table.open(Path())).read(np.arange(3))

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from batchwell.datamodules import TIMITDataModule
-from batchwell.datamodules.loading.plan import LengthBudget
+from batchwell.datamodules import LengthBudget, TIMITDataModule
 from batchwell.datamodules.speech.frame_floor import FrameFloor
 from tests.support.helpers import ready
 

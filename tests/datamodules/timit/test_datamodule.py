@@ -6,7 +6,6 @@ import soundfile
 import torch
 
 from batchwell.datamodules import TIMITDataModule
-from batchwell.datamodules.speech.audio import read_audio
 from batchwell.synthetic.timit import write_timit
 from batchwell.transforms import Deltas, Fbank, Pad, PadAlignment, Subsample
 from tests.support.helpers import assert_same_batch, ready
@@ -114,7 +113,7 @@ def test_chosen_speakers_leave_the_other_splits(corpus):
 
 def test_features_are_normalised_by_the_training_split_alone(corpus):
     raw, data = ready(TIMITDataModule(corpus, normalize=False)), ready(TIMITDataModule(corpus))
-    static = Fbank().compute(torch.from_numpy(read_audio(corpus / f"{UTTERANCE}.WAV", 16_000)))
+    static = Fbank().compute(torch.from_numpy(soundfile.read(corpus / f"{UTTERANCE}.WAV", dtype="float32")[0]))
     assert torch.equal(example(raw)["features"], Deltas()({"features": static[None]})["features"][0])
     frames = torch.cat([example["features"] for example in raw.train_dataset])
     mean, std = frames.mean(0), frames.std(0, correction=0)
@@ -162,7 +161,9 @@ def test_padding_while_gathering_equals_padding_afterwards(corpus):
 def test_the_cache_is_built_once_and_again_after_each_change(own_corpus, tmp_path):
     def entries_and_example(**options):
         data = ready(TIMITDataModule(own_corpus, cache_dir=tmp_path / "cache", **options))
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/features.npy")}, example(data)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/speech/signals/*/table.json")}, example(
+            data
+        )
 
     files = sorted(own_corpus.rglob("*"))
     entries, first = entries_and_example()
@@ -186,6 +187,25 @@ def test_a_saved_spec_stands_in_for_the_training_split(corpus, own_corpus):
             use()
     data.use_saved_spec(whole.spec)
     assert_same_batch(next(iter(data.test_dataloader())), next(iter(whole.test_dataloader())))
+
+
+def test_a_training_split_that_lacks_a_file_matters_only_without_a_saved_spec(corpus, own_corpus):
+    whole = ready(TIMITDataModule(corpus))
+    ready(TIMITDataModule(own_corpus))
+    (own_corpus / f"{UTTERANCE}.WAV").unlink()
+    (data := TIMITDataModule(own_corpus)).setup("test")
+    with pytest.raises(ValueError, match=r"from a checkpoint.*SX3\.PHN has no audio"):
+        data.test_dataloader()
+    data.use_saved_spec(whole.spec)
+    assert_same_batch(next(iter(data.test_dataloader())), next(iter(whole.test_dataloader())))
+    for stage in ("fit", None):
+        with pytest.raises(ValueError, match=r"SX3\.PHN has no audio"):
+            data.setup(stage)
+
+
+def test_an_option_that_timit_fixes_is_refused():
+    with pytest.raises(TypeError, match="TIMITDataModule has no option 'max_seconds'"):
+        TIMITDataModule(max_seconds=3)
 
 
 def test_saved_statistics_win_over_those_of_the_training_split(corpus):

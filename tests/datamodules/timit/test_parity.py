@@ -10,6 +10,7 @@ from batchwell.datamodules.speech.phone_sets import fold
 from batchwell.datamodules.timit.splits import TimitSplits
 from batchwell.datamodules.timit.tree import TimitFiles
 from batchwell.models.metrics import PhoneErrorRate
+from batchwell.scores.facts.speech import TIMIT_SIZES
 from tests.support.helpers import GOLDEN
 
 PROTOCOL = json.loads((GOLDEN / "timit_protocol.json").read_text())
@@ -47,13 +48,11 @@ def test_standard_splits(test_set, include_sa):
     assert sorted({files.speaker for files in val}) == PROTOCOL["dev_speakers"]
     assert {files.speaker for files in test} >= {*PROTOCOL["core_test_speakers"]}
     assert not any(files.under_test for files in train)
-    assert splits.departures(corpus) == ["The SA sentences are included."] * include_sa
+    assert splits.standard_sizes(corpus) == TIMIT_SIZES[test_set]
 
 
-def test_one_missing_utterance_is_a_departure():
-    (departure,) = TimitSplits("core", None, None, False).departures(whole_corpus()[:-1])
-    assert "partial" in departure
-    assert "3695/400/192 utterances, not 3696/400/192" in departure
+def test_one_missing_utterance_is_counted():
+    assert TimitSplits("core", None, None, False).standard_sizes(whole_corpus()[:-1]) == (3695, 400, 192)
 
 
 @pytest.mark.real_data

@@ -17,9 +17,8 @@ from batchwell.models.metrics import PhoneErrorRate
 from batchwell.synthetic.timit import write_timit
 from batchwell.transcription import transcribe
 from batchwell.transforms import AddBoundaries, ConvReshape, Pad, Subsample, WindowFeatures
-from tests.datamodules.speech.test_fuel_parity import FUEL
 from tests.support.helpers import quiet_trainer, ready, write_json_lines
-from tests.support.speech_files import random_batch
+from tests.support.speech_files import FUEL, random_batch
 
 SMALL = {"hidden_size": 8, "num_layers": 2, "channels": 4, "dropout": 0.0}
 SPEC = {

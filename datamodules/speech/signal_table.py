@@ -1,0 +1,190 @@
+"""Writes the table of a split's signals.
+
+They are computed in parts, on all cores. The parts wait in a workspace that outlives a kill or a bad file, and are
+then normalised and joined, each being removed as it is copied.
+"""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from batchwell.batch.offsets import array_offsets
+from batchwell.datamodules.loading.digests import digest
+from batchwell.datamodules.speech.normalization import Normalization, mean_and_std, moments_of, normalized_alone
+from batchwell.datamodules.speech.source import Source
+from batchwell.datamodules.storage.cache import is_out_of_space
+from batchwell.datamodules.storage.columns import Column
+from batchwell.datamodules.storage.parallel import run_in_parallel
+from batchwell.datamodules.storage.table import TableWriter
+from batchwell.saving.plain import without_numpy
+from batchwell.saving.private_folders import user_id
+from batchwell.saving.whole_files import write_whole
+
+VERSION = 4
+PART_SIZE = 64  # statistics are summed a part at a time, so their last bits depend on it
+
+
+def write_signals(source: Source, normalization: Normalization, speed: float, title: str, folder: Path) -> None:
+    """Writes the utterances that are kept. Storing the features normalised spares every epoch that pass.
+
+    The columns are `features`, the source's `row`, `num_samples`, `checksum` and `speaker`, a position in the fact
+    `speakers`. The other facts are the `statistics` of the features as they were given, those that have been `applied`
+    to all of them, and `notices`: for each, how many utterances it concerns, and the first one's file.
+
+    Args:
+        source: The utterances.
+        normalization: What the features are stored normalised by, if anything.
+        speed: How fast the audio is played.
+        title: Heads the progress bar.
+        folder: The empty folder of a cache entry.
+    """
+
+    def name_of(rows: range) -> str:
+        recipe = [VERSION, user_id(), rows.start, source.signal_version(rows), normalization, speed]
+        return digest(json.dumps(without_numpy(recipe), sort_keys=True).encode())
+
+    spans = [range(start, min(start + PART_SIZE, len(source))) for start in range(0, len(source), PART_SIZE)]
+    # Named after the first utterance alone, so that it is found again when a later one has been corrected.
+    workspace = folder.with_name(f"{name_of(range(1))}.parts")
+    with FileLock(workspace.with_suffix(".parts-lock")):
+        parts = [_Part(rows, workspace / name_of(rows)) for rows in spans]
+        joined = workspace / f"{folder.stem}.npy"
+        _keep_only(workspace, [joined, *(part.summary_file for part in parts)])
+        try:
+            pending = [number for number, part in enumerate(parts) if not part.is_done(joined)]
+            num_done = len(source) - sum(len(spans[number]) for number in pending)
+            with tqdm(desc=title, total=len(source), initial=num_done, leave=False, mininterval=1) as progress:
+                for finished in run_in_parallel(lambda number: parts[number].write(source, speed), pending):
+                    progress.update(len(spans[finished]))
+            _join(parts, normalization, joined, folder)
+        except OSError as error:
+            if is_out_of_space(error):  # the entry moves to a spare folder, and the run may need this disk
+                shutil.rmtree(workspace)
+            raise
+        shutil.rmtree(workspace)
+
+
+class _Part:
+    """Some rows of a source, as a file of their raw frames and a file of all else."""
+
+    def __init__(self, rows: range, stem: Path) -> None:
+        self.rows, self.frames_file, self.summary_file = rows, stem.with_suffix(".frames"), stem.with_suffix(".npz")
+
+    def is_done(self, joined: Path) -> bool:
+        """Its frames are gone once they have been copied into `joined`."""
+        return self.summary_file.exists() and (self.frames_file.exists() or joined.exists())
+
+    def write(self, source: Source, speed: float) -> None:
+        numbers, moments, speakers, notices = [], [], [], list[tuple[str, str]]()
+        with write_whole(self.frames_file) as unfinished, unfinished.open("wb") as file:
+            for row, signal in zip(self.rows, source.signals(self.rows, speed), strict=True):
+                notices += signal.notices
+                if len(signal.features):
+                    file.write(signal.features.astype("<f4", copy=False).tobytes())
+                    numbers.append((row, len(signal.features), signal.num_samples, signal.checksum))
+                    moments.append(moments_of(signal.features))
+                    speakers.append(signal.speaker)
+        with write_whole(self.summary_file) as unfinished:
+            facts = json.dumps({"speakers": speakers, "notices": notices})
+            np.savez(unfinished, numbers=np.array(numbers, np.int64).reshape(-1, 4), moments=moments, facts=facts)
+
+
+class _Summary:
+    """All that the parts hold besides their frames, and the normalisation that follows from it."""
+
+    def __init__(self, parts: Sequence[_Part], normalization: Normalization) -> None:
+        self.is_by_speaker = normalization == "speaker"
+        self.speakers: list[str] = []
+        self.notices: dict[str, list[Any]] = {}
+        self.kept_of_parts: list[range] = []
+        self._speaker_moments: dict[str, Any] = defaultdict(float)
+        numbers, total = [], np.zeros((3, 1))
+        for part in parts:
+            with np.load(part.summary_file) as stored:
+                facts, moments = json.loads(stored["facts"].item()), stored["moments"]
+                numbers.append(stored["numbers"])
+            self.kept_of_parts.append(range(len(self.speakers), len(self.speakers) + len(moments)))
+            self.speakers += facts["speakers"]
+            if len(moments):
+                total = total + moments.sum(0)
+            if self.is_by_speaker:
+                for speaker, own in zip(facts["speakers"], moments, strict=True):
+                    self._speaker_moments[speaker] += own
+            for notice, file in facts["notices"]:
+                self.notices.setdefault(notice, [0, file])[0] += 1
+        if not self.speakers:
+            notice, (_, file) = next(iter(self.notices.items()))
+            raise ValueError(f"min_seconds and max_seconds leave none of a split's recordings: {file} has {notice}.")
+        self.rows, self.frame_counts, self.sample_counts, self.checksums = np.concatenate(numbers).T
+        mean, std = mean_and_std(total)
+        self.width, self.statistics = len(mean), {"mean": mean.tolist(), "std": std.tolist()}
+        self.applied = normalization if isinstance(normalization, dict) else None
+        if normalization == "own":
+            self.applied = self.statistics
+        self._scale = np.array([self.applied["mean"], self.applied["std"]], np.float32) if self.applied else None
+
+    def normalized(self, features: NDArray[np.float32], speaker: str) -> NDArray[np.float32]:
+        """An utterance's features as they are stored. As in Kaldi, one with no speaker is its own."""
+        if self.is_by_speaker and not speaker:
+            return normalized_alone(features)
+        scale = mean_and_std(self._speaker_moments[speaker]) if self.is_by_speaker else self._scale
+        return features if scale is None else (features - scale[0]) / scale[1]
+
+
+def _join(parts: Sequence[_Part], normalization: Normalization, joined: Path, folder: Path) -> None:
+    summary = _Summary(parts, normalization)
+    offsets = array_offsets(summary.frame_counts)
+    _copy_frames(parts, summary, offsets, joined)
+    speakers, speaker_numbers = np.unique(np.array(summary.speakers, object), return_inverse=True)
+    writer = TableWriter(folder)
+    writer.append(
+        {
+            "features": Column("ragged", [np.empty(0)], [offsets]),
+            "row": summary.rows,
+            "num_samples": summary.sample_counts,
+            "checksum": summary.checksums,
+            "speaker": speaker_numbers,
+        }
+    )
+    facts = {"statistics": summary.statistics, "applied": summary.applied, "notices": summary.notices}
+    writer.finish({**facts, "speakers": speakers.tolist()}, fingerprint="")  # a split's is that of its transcripts
+    writer.replace_values("features", joined)
+
+
+def _copy_frames(parts: Sequence[_Part], summary: _Summary, offsets: NDArray[np.int64], joined: Path) -> None:
+    frame_bytes = summary.width * 4
+    joined.touch()
+    # Not through a writable mapping, which on a full disk ends the process instead of raising.
+    with joined.open("r+b") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (int(offsets[-1]), summary.width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        if not frame_bytes:  # the frames of a waveform are only counted
+            return
+        starts = file.tell() + offsets * frame_bytes
+        for part, kept in zip(parts, summary.kept_of_parts, strict=True):
+            if not part.frames_file.exists():  # it was copied before a kill
+                continue
+            file.seek(starts[kept.start])
+            with part.frames_file.open("rb") as frames:
+                for number in kept:
+                    raw = frames.read(summary.frame_counts[number] * frame_bytes)
+                    features = np.frombuffer(raw, "<f4").reshape(-1, summary.width)
+                    file.write(summary.normalized(features, summary.speakers[number]).data)
+            file.flush()
+            part.frames_file.unlink()
+
+
+def _keep_only(workspace: Path, wanted: Sequence[Path]) -> None:
+    workspace.mkdir(0o700, exist_ok=True)
+    stems = {path.stem for path in wanted}
+    for path in workspace.iterdir():
+        if path.stem not in stems:
+            path.unlink()
