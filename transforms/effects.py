@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from batchwell.errors.overrides import is_batchwells
 from batchwell.scores.facts.run import TransformFacts
-from batchwell.transforms.alignment import FrameLabels, UniformAlignment
-from batchwell.transforms.boundaries import AddBoundaries, StripBoundaries
+from batchwell.transforms.alignment import AddBoundaries, FrameLabels, StripBoundaries, UniformAlignment
 from batchwell.transforms.compose import Compose, Transform, describe_step
 from batchwell.transforms.layout import SortByLength
-from batchwell.transforms.multi_hot import MultiHot
 from batchwell.transforms.pad import Pad
+from batchwell.transforms.video import MultiHot
 
 
 def transform_facts(steps: Sequence[Transform]) -> list[TransformFacts]:

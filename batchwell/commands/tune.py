@@ -15,9 +15,8 @@ from batchwell.commands.trained import load_speech_run, parse_run_arguments, spe
 from batchwell.datamodules.options import splits_of
 from batchwell.datamodules.speech.base import BaseSpeechDataModule
 from batchwell.decoding.beam_search import BeamSearch
-from batchwell.decoding.lexicon import read_lexicon
 from batchwell.decoding.ngrams import write_arpa
-from batchwell.decoding.search_space import SPACE
+from batchwell.decoding.search_space import SPACE, read_lexicon
 from batchwell.decoding.tuning import best_weights
 from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.runs.outputs import write_output

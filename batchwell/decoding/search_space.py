@@ -1,13 +1,14 @@
 """What a beam search moves through: a language model over a model's tokens, and the spellings of its words."""
 
 import logging
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from batchwell.datamodules.formats.text import read_lines
 from batchwell.decoding.arpa import UNKNOWN, copy_for_kenlm
-from batchwell.decoding.lexicon import read_lexicon, spell_words
 from batchwell.decoding.variants import summed_over_variants
 from batchwell.errors.extras import import_extra
 from batchwell.models.speech.decoder import Alphabet
@@ -16,6 +17,7 @@ from batchwell.spelling import normalize_text
 log = logging.getLogger(__name__)
 
 SPACE, _OTHER_SPACE = "|", "<space>"  # the space, among the tokens of a language model of characters
+_VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # as in CMU's dictionaries, where A(2) is another way to say A
 
 
 class SearchSpace:
@@ -54,10 +56,20 @@ class SearchSpace:
         return [space if symbol == " " else symbol for symbol in self.alphabet.symbols]
 
     def _add_words(self, words: list[str], source: Path) -> list[str]:
-        """Keeps each distinct spelling, and returns the first word that has it."""
-        spelled = spell_words(words, self.alphabet, source)
-        distinct = {tuple(labels): word for word, labels in reversed(spelled.items())}
-        self.spellings = [[*labels, self.separator] for labels in distinct]
+        """Keeps each distinct spelling that the alphabet can make, and returns the first word that has it."""
+        numbers = {symbol: number for number, symbol in enumerate(self.alphabet.symbols)}
+        texts = {word: normalize_text(word, self.alphabet.text_normalization) for word in words}
+        spelled = {word: text for word, text in texts.items() if text and set(text) <= numbers.keys()}
+        if not spelled:
+            raise ValueError(
+                f"The model's characters, {''.join(self.alphabet.symbols)!r:.200}, spell none of the words of "
+                f"{source}. Check their case."
+            )
+        if others := [word for word in texts if word not in spelled]:
+            message = "The model cannot spell %d of the %d words of %s, such as %r."
+            log.warning(message, len(others), len(texts), source, others[0])
+        distinct = {text: word for word, text in reversed(spelled.items())}
+        self.spellings = [[*(numbers[each] for each in text), self.separator] for text in distinct]
         return list(distinct.values())
 
     def _make_trie(self) -> Any:
@@ -91,13 +103,8 @@ def _find_variants(tokens: list[str], known: list[str], alphabet: Alphabet) -> l
             f"{known[:3]}. Check its units and its case."
         )
     if absent:
-        log.warning(
-            "The language model lacks %d of %d tokens, such as %r. They score as %s.",
-            len(absent),
-            len(tokens),
-            absent[0],
-            UNKNOWN,
-        )
+        message = "The language model lacks %d of %d tokens, such as %r. They score as %s."
+        log.warning(message, len(absent), len(tokens), absent[0], UNKNOWN)
     return [written.get(normal_form(each), [each]) for each in tokens]
 
 
@@ -112,3 +119,9 @@ def _load_kenlm(strict: Path, source: Path, order: int, variants: list[list[str]
     numbers = [[dictionary.get_index(word) for word in words] for words in variants]
     is_one_to_one = all(each == [token] for token, each in enumerate(numbers))
     return model if is_one_to_one else summed_over_variants(model, order, numbers)  # which runs in Python
+
+
+def read_lexicon(path: Path) -> list[str]:
+    """The first word of each line. Any pronunciation or spelling after it is not needed."""
+    lines = (line for _, line in read_lines(path) if not line.startswith(";;;"))
+    return list(dict.fromkeys(_VARIANT.sub("", line.split()[0]) for line in lines))

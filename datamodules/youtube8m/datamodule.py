@@ -35,10 +35,8 @@ from batchwell.errors.arguments import one_of, whole_number
 from batchwell.saving.plain import without_numpy
 from batchwell.scores.facts.video import YOUTUBE8M_FRAME_LIMIT, VideoFacts, YouTube8MFacts, classes_of_release
 from batchwell.transforms.compose import Transform
-from batchwell.transforms.dequantize import Dequantize
-from batchwell.transforms.multi_hot import MultiHot
 from batchwell.transforms.pad import Pad
-from batchwell.transforms.segments import SampleSegments
+from batchwell.transforms.video import Dequantize, MultiHot, SampleSegments
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.frames import Frames
-from batchwell.transforms.dequantize import Dequantize
+from batchwell.transforms.video import Dequantize
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,8 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from batchwell.batch.containers import Batch
 from batchwell.errors.arguments import whole_number
 from batchwell.models.base import Spec
-from batchwell.models.images.conv_vae_network import Decoder, Encoder, Patches
-from batchwell.models.images.flow_prior import FlowPrior
+from batchwell.models.images.conv_vae_network import Decoder, Encoder, FlowPrior, Patches
 from batchwell.models.images.latent import LatentModel
 from batchwell.models.modes import precise
 from batchwell.models.schedules import epochs_to_zero

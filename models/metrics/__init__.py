@@ -1,8 +1,7 @@
 """The benchmarks' scores, exact on any number of ranks."""
 
-from batchwell.models.metrics.error_rate import ErrorRate
+from batchwell.models.metrics.error_rate import ErrorRate, PhoneErrorRate
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
-from batchwell.models.metrics.phone_error_rate import PhoneErrorRate
 from batchwell.models.metrics.segments import SegmentMetrics
 from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics
 

@@ -1,28 +1,27 @@
-"""Error rates of whole corpora, and their confidence intervals."""
+"""Error rates of words, characters and phones over whole corpora, and their confidence intervals."""
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics.utilities import dim_zero_cat
 
+from batchwell.errors.arguments import one_of
 from batchwell.models.metrics.counting import CountingMetric
+from batchwell.models.speech.decoder import Alphabet
+from batchwell.spelling import join_symbols
 
 Tokens = Sequence[Hashable]
+Labels = Sequence[Sequence[Any]]  # of each utterance; a symbol that has no label stands among them as text
+Scoring = Literal["kaldi", "speechbrain", "qcnn"]
 
+SILENCE = "sil"
+_FIXED_POINT = 1 << 32
 _RESAMPLES, _BLOCK = 4000, 100
-
-
-def count_errors(hypotheses: Sequence[Tokens], references: Sequence[Tokens]) -> Tensor:
-    """Each utterance's edit distance and reference length, int64 `[B, 2]`."""
-    from rapidfuzz.distance import Levenshtein
-
-    pairs = zip(hypotheses, references, strict=True)
-    counts = [(Levenshtein.distance(said, truth), len(truth)) for said, truth in pairs]
-    return torch.tensor(counts, dtype=torch.int64).view(-1, 2)
 
 
 class ErrorRate(CountingMetric):
@@ -41,8 +40,12 @@ class ErrorRate(CountingMetric):
 
     def update(self, hypotheses: Sequence[Tokens], references: Sequence[Tokens]) -> None:
         """Adds utterances."""
+        from rapidfuzz.distance import Levenshtein
+
+        pairs = zip(hypotheses, references, strict=True)
+        counts = torch.tensor([(Levenshtein.distance(said, truth), len(truth)) for said, truth in pairs])
         assert isinstance(self.counts, list)
-        self.counts.append(self.terms(count_errors(hypotheses, references)).to(self.device))
+        self.counts.append(self.terms(counts.long().view(-1, 2)).to(self.device))
 
     def terms(self, counts: Tensor) -> Tensor:
         """What each utterance adds to the rate's numerator and denominator, given its errors and its length."""
@@ -67,3 +70,87 @@ class ErrorRate(CountingMetric):
 
     def _counts(self) -> Tensor:
         return dim_zero_cat(self.counts) if len(self.counts) else torch.zeros(1, 2, dtype=torch.int64)
+
+
+class PhoneErrorRate(ErrorRate):
+    """Substitutions, deletions and insertions for each reference phone, as a fraction.
+
+    Args:
+        phones: The symbol of each label.
+        scored_as: The symbol that each label is scored as, or None to drop it. By default nothing is folded.
+        scoring: ``kaldi`` divides all errors by all reference phones, and counts silences and repeats.
+            ``speechbrain`` first collapses each run of ``sil``. ``qcnn``, the convention of the quaternion CNN's code,
+            keeps the phones that folding drops, collapses all repeats and averages the utterances' own rates.
+    """
+
+    reference_phones: Tensor
+
+    def __init__(
+        self,
+        phones: Sequence[str],
+        scored_as: Sequence[str | None] | None = None,
+        scoring: Scoring = "kaldi",
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.scoring = one_of("scoring", scoring, get_args(Scoring))
+        pairs = zip(phones, phones if scored_as is None else scored_as, strict=True)
+        self.scored_as = [folded or (phone if scoring == "qcnn" else None) for phone, folded in pairs]
+        self._add_counters(reference_phones=())
+
+    def tokens(self, labels: Sequence[int | str]) -> list[str]:
+        """The symbols that are scored for one utterance. A symbol that has no label is given as text."""
+        symbols = [symbol for each in labels if (symbol := each if isinstance(each, str) else self.scored_as[each])]
+        if self.scoring == "kaldi":
+            return symbols
+        tokens: list[str] = []
+        for symbol, run in groupby(symbols):
+            tokens += [symbol] if self.scoring == "qcnn" or symbol == SILENCE else run
+        return tokens
+
+    def update(self, hypotheses: Sequence[Any], references: Sequence[Any]) -> None:
+        """Adds utterances, each a list of labels."""
+        super().update([*map(self.tokens, hypotheses)], [*map(self.tokens, references)])
+
+    def terms(self, counts: Tensor) -> Tensor:
+        errors, lengths = counts.T
+        self.reference_phones += int(lengths.sum())
+        if self.scoring != "qcnn":
+            return counts
+        rates = errors * _FIXED_POINT // lengths.clamp(min=1)
+        return torch.stack([rates, torch.full_like(rates, _FIXED_POINT)], 1)
+
+
+class RecognitionRates(nn.Module):
+    """A recogniser's `rates` by name, the main one first: `per` for phones, and otherwise `wer` and `cer`."""
+
+    def __init__(self, alphabet: Alphabet, scored_as: Sequence[str | None] | None, scoring: Scoring) -> None:
+        super().__init__()
+        self.alphabet = alphabet
+        self.rates: dict[str, ErrorRate]
+        if alphabet.units == "symbols":
+            self.rates = {"per": PhoneErrorRate(alphabet.symbols, scored_as, scoring)}
+        else:
+            self.rates = {"wer": ErrorRate(), "cer": ErrorRate()}
+        for name, rate in self.rates.items():
+            self.add_module(name, rate)
+
+    def update(self, hypotheses: Labels, references: Labels) -> None:
+        """Adds utterances."""
+        if "per" in self.rates:
+            self.rates["per"].update(hypotheses, references)
+        else:
+            self.rates["wer"].update(self.tokens(hypotheses), self.tokens(references))
+            self.rates["cer"].update(self.texts(hypotheses), self.texts(references))
+
+    def texts(self, sequences: Labels) -> list[str]:
+        """The text of each utterance."""
+        symbols, units, _ = self.alphabet
+        spelled = ([each if isinstance(each, str) else symbols[each] for each in labels] for labels in sequences)
+        return [join_symbols(each, units) for each in spelled]
+
+    def tokens(self, sequences: Labels) -> list[list[str]]:
+        """The words or phones that the main rate counts."""
+        if isinstance(rate := self.rates.get("per"), PhoneErrorRate):
+            return [rate.tokens(labels) for labels in sequences]
+        return [text.split() for text in self.texts(sequences)]

@@ -14,16 +14,17 @@ from batchwell.batch.frames import padded_size, without_padding
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.models import own_encoder
 from batchwell.models.base import ReferenceModel, Spec
-from batchwell.models.metrics.error_rate import ErrorRate
+from batchwell.models.metrics.error_rate import ErrorRate, PhoneErrorRate, RecognitionRates, Scoring
 from batchwell.models.metrics.latent import MeanNLL
-from batchwell.models.metrics.phone_error_rate import PhoneErrorRate, Scoring
-from batchwell.models.metrics.recognition import RecognitionRates
 from batchwell.models.schedules import epochs_to_zero
 from batchwell.models.speech.decoder import Alphabet, Decoder
 from batchwell.models.speech.encoders import ConvSpeechEncoder, EncoderName, LSTMSpeechEncoder, named_encoder
-from batchwell.models.speech.limits import check_longest_utterances
 from batchwell.models.speech.pretrained import pretrained_encoders
 from batchwell.spelling import split_symbols
+
+# The default model handles these in 3.5 GB. A greater max_frames shows that the machine has room for more.
+MAX_TRAINING_FRAMES, MAX_SCORING_FRAMES = 12_000, 60_000
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class AcousticModel(ReferenceModel):
@@ -142,7 +143,7 @@ class AcousticModel(ReferenceModel):
         for each in pretrained_encoders(self):
             each.cache_dir = Path(cache_dir) if cache_dir and stage != "predict" else None
             each.inputs_vary = getattr(data, "varies_by_epoch", False)
-        check_longest_utterances(type(self).__name__, getattr(data, "spec", {}), stage)
+        self._check_longest_utterances(getattr(data, "spec", {}), stage)
 
     def teardown(self, stage: str) -> None:
         for each in pretrained_encoders(self):
@@ -267,6 +268,17 @@ class AcousticModel(ReferenceModel):
             optimizer, lambda epoch: (1 + math.cos(math.pi * min(epoch, epochs) / epochs)) / 2
         )
         return [optimizer], [cosine]
+
+    def _check_longest_utterances(self, spec: Spec, stage: str) -> None:
+        """Fails at once, and not later for lack of memory."""
+        for split in _SPLITS_OF_STAGE.get(stage, ()):
+            limit = max(MAX_TRAINING_FRAMES if split == "train" else MAX_SCORING_FRAMES, spec.get("max_frames") or 0)
+            if (longest := spec.get("longest_frames", {}).get(split, 0)) > limit:
+                raise ValueError(
+                    f"The {split} split has an utterance of {longest:,} frames, and {type(self).__name__} takes at "
+                    f"most {limit:,} there, to bound its memory. Cut it into segments, leave it out with max_seconds "
+                    "or, if the machine has the memory, raise max_frames to its length."
+                )
 
     def _rates(self, stage: str) -> dict[str, ErrorRate]:
         rates = {f"{stage}/{name}": rate for name, rate in self.scores.rates.items()}

@@ -21,8 +21,7 @@ from batchwell.models.metrics.ranking import NAN_HAS_NO_RANK, best_classes
 from batchwell.models.metrics.segments import SegmentMetrics
 from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics
 from batchwell.models.modes import precise
-from batchwell.models.video.inputs import dequantized, describe_meaning, feature_names
-from batchwell.models.video.mixup import mix_examples
+from batchwell.models.video.inputs import dequantized, describe_meaning, feature_names, mix_examples
 from batchwell.models.video.networks import NETWORKS, make_network
 from batchwell.models.video.optimizer import check_optimizer_options, make_optimizer, make_schedules
 from batchwell.models.video.weights import (

@@ -1,4 +1,4 @@
-"""The features that a video model takes: their names, their meaning and their values."""
+"""The features that a video model takes: their names, their meaning, their values and their mixup."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from batchwell.batch.containers import Batch
+from batchwell.batch.devices import move
 from batchwell.batch.frames import Frames
 from batchwell.batch.quantization import BIAS, SCALE
 from batchwell.models.base import Spec
+from batchwell.models.modes import precise
 
 
 def feature_names(spec: Spec) -> list[str]:
@@ -42,3 +44,24 @@ def joined_frames(batch: Batch, features: Sequence[str]) -> tuple[Tensor, Tensor
     vectors = {name: batch[name][:, None] for name in features if is_video_level(batch[name])}
     fields = [Frames(batch | vectors, name) for name in features]
     return torch.cat([frames.padded(None) for frames in fields], dim=2), fields[0].lengths
+
+
+def mix_examples(batch: Batch, features: Sequence[str], concentration: float) -> Batch:
+    """Mixup (Zhang et al., 2018): each example takes up to half of the one before, repeated or cut to its length."""
+    if "rated" in batch:
+        raise ValueError("mixup cannot mix segments, whose classes are rated in only some. Set it to 0.")
+    labels, alpha = batch["labels"].float(), torch.tensor(concentration, dtype=torch.float32)
+    shares = torch.distributions.Beta(alpha, alpha).sample([len(labels), 1])
+    shares = move(shares.minimum(1 - shares), labels.device)
+    mixed = {"labels": labels.lerp(labels.roll(1, 0), shares)}
+    for name in features:
+        frames, lengths = joined_frames(batch, [name])
+        frames = precise(dequantized(frames))
+        steps = torch.arange(frames.shape[1], device=frames.device) % lengths.roll(1)[:, None]
+        others = frames.roll(1, 0).gather(1, steps[..., None].expand_as(frames))
+        frames = frames.lerp(others, shares[..., None].to(frames.dtype))
+        if is_video_level(batch[name]):
+            mixed[name] = frames[:, 0]
+        else:
+            mixed |= {name: frames, f"{name}_lengths": lengths}
+    return batch | mixed

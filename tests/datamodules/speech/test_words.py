@@ -218,8 +218,8 @@ def test_a_lattice_past_the_limit_is_left_out_of_a_scored_loss(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*longer than max_frames")
 def test_an_utterance_past_the_limit_is_refused_unless_the_budget_holds_it(monkeypatch):
-    monkeypatch.setattr("batchwell.models.speech.limits.MAX_TRAINING_FRAMES", 40)
-    monkeypatch.setattr("batchwell.models.speech.limits.MAX_SCORING_FRAMES", 49)
+    monkeypatch.setattr("batchwell.models.speech.acoustic.MAX_TRAINING_FRAMES", 40)
+    monkeypatch.setattr("batchwell.models.speech.acoustic.MAX_SCORING_FRAMES", 49)
     entries = write_speech(["a"], lengths=[8240])
     with pytest.raises(ValueError, match=r"predict split has an utterance of 50 frames.*at most 49 "):
         quiet_trainer().predict(SpeechCTC(hidden_size=4), SpeechDataModule(entries, predict=entries, max_frames=45))

@@ -17,7 +17,7 @@ from batchwell.datamodules import YouTube8MDataModule, write_shards
 from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import YouTube8MMetrics
-from batchwell.models.video.mixup import mix_examples
+from batchwell.models.video.inputs import mix_examples
 from batchwell.models.video.optimizer import RMSprop
 from batchwell.synthetic import write_youtube8m
 from tests.support.helpers import QUIET, indices, quiet_trainer

@@ -10,8 +10,7 @@ from torch.distributions import Bernoulli, Normal
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import ConvVAE
-from batchwell.models.images.conv_vae_network import Patches
-from batchwell.models.images.flow_prior import FlowPrior
+from batchwell.models.images.conv_vae_network import FlowPrior, Patches
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.jobs import assert_carries_on, train
 
