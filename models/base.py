@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from batchwell.errors.changes import describe_changes
 from batchwell.errors.hooks import refuse_removed_hooks
+from batchwell.errors.overrides import is_batchwells
 from batchwell.saving.plain import without_numpy
 from batchwell.training.install import put_first, track_training
 from batchwell.training.record import forget_record, load_record, save_record
@@ -131,7 +132,7 @@ class ReferenceModel(LightningModule, ABC):
             return []
         # Callbacks are set up before the model, and some, such as weight averaging, then copy or freeze its layers.
         own_setup = [each for each in getattr(trainer, "callbacks", ()) if type(each).setup is not Callback.setup]
-        if not all(isinstance(each, Checkpoint | ProgressBar) or _is_batchwells(each) for each in own_setup):
+        if not all(isinstance(each, Checkpoint | ProgressBar) or is_batchwells(type(each)) for each in own_setup):
             put_first(trainer, _BuildLayersFirst())
         return []
 
@@ -226,7 +227,3 @@ def _note_loaded_weights(model: ReferenceModel, incompatible_keys: object) -> No
     if not model._expects_weights and not (trainer and is_running and (trainer.global_step or trainer.ckpt_path)):
         forget_record(model)
     model._is_provisional = model._expects_weights = False
-
-
-def _is_batchwells(callback: Callback) -> bool:
-    return type(callback).__module__.startswith("batchwell.")

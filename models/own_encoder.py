@@ -22,28 +22,22 @@ def resolve_encoder(model: ReferenceModel, given: Any) -> nn.Module | None:
 
     It also puts the argument among the model's saved hyperparameters, in plain values.
     """
-    module = _as_module(given)
-    model.hparams["encoder"] = model._hparams_initial["encoder"] = given if module is None else _saved_form(module)
-    return module
-
-
-def _as_module(given: Any) -> nn.Module | None:
-    if isinstance(given, dict) and given.keys() == {"pretrained"}:
-        return PretrainedEncoder(**given["pretrained"])
     if isinstance(given, dict) and given.keys() == {"class"}:
         raise ValueError(
             f"This model has its own encoder, a {given['class']}, and loading a checkpoint imports nothing. Pass one, "
             "as in load_from_checkpoint(path, encoder=...), or use the run's config.yaml."
         )
-    if isinstance(given, type) and issubclass(given, nn.Module):
-        return given()
+    if isinstance(given, dict) and given.keys() == {"pretrained"}:
+        given = PretrainedEncoder(**given["pretrained"])
+    elif isinstance(given, type) and issubclass(given, nn.Module):
+        given = given()
+    saved = given
+    if type(given) is PretrainedEncoder:
+        saved = {"pretrained": given.options}
+    elif isinstance(given, nn.Module):
+        saved = {"class": f"{type(given).__module__}.{type(given).__qualname__}"}
+    model.hparams["encoder"] = model._hparams_initial["encoder"] = saved
     return given if isinstance(given, nn.Module) else None
-
-
-def _saved_form(encoder: nn.Module) -> dict[str, Any]:
-    if type(encoder) is PretrainedEncoder:
-        return {"pretrained": encoder.options}
-    return {"class": f"{type(encoder).__module__}.{type(encoder).__qualname__}"}
 
 
 def output_size(encoder: nn.Module, frame_shape: Sequence[int], steps: int | None = None) -> int:

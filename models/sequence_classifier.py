@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
-from batchwell.batch.containers import Batch, Ragged
+from batchwell.batch.containers import Batch
 from batchwell.batch.frames import padded_size, without_padding
 from batchwell.errors.arguments import one_of
 from batchwell.models.base import ReferenceModel, Spec
@@ -107,7 +107,9 @@ class SequenceClassifier(ReferenceModel):
     def forward(self, batch: Batch) -> Tensor:
         """The logits of each class, `[B, classes]`."""
         self.require_spec()
-        embedded = self._embed(batch).map(self.dropout)
+        items = without_padding(batch, self.input_slot)
+        embedded = items.map(self.embedding) if isinstance(self.embedding, nn.Embedding) else self.embedding(items)
+        embedded = embedded.map(self.dropout)
         if self.hparams["encoder"] == "conv":
             encoded = [convolution(embedded).map(torch.tanh) for convolution in self.encoders]
         else:
@@ -141,12 +143,6 @@ class SequenceClassifier(ReferenceModel):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.hparams["learning_rate"])
-
-    def _embed(self, batch: Batch) -> Ragged:
-        items = without_padding(batch, self.input_slot)
-        is_index = isinstance(self.embedding, nn.Embedding)
-        embedded: Ragged = items.map(self.embedding) if is_index else self.embedding(items)
-        return embedded
 
     def _score(self, split: str, batch: Batch, loss: MeanNLL, accuracy: MulticlassAccuracy) -> None:
         logits, labels = self(batch).float(), batch[self.label_slot]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from batchwell.batch.containers import Batch, num_examples
+from batchwell.errors.overrides import is_batchwells
 from batchwell.saving.plain import without_numpy
 from batchwell.transforms.noise import Noise
 
@@ -51,7 +52,9 @@ class Compose(RandomTransform):
 
     def __call__(self, batch: Batch, noise: Noise | None = None) -> Any:
         if noise is None:
-            noise = self._unkeyed_noise(batch)
+            self._num_unkeyed_calls += 1
+            size = num_examples(next(iter(batch.values())))
+            noise = Noise(batch.get("index", torch.arange(size)), (torch.initial_seed(), self._num_unkeyed_calls))
         index, given_index = noise.index, batch.get("index")
         for position, transform in enumerate(self.transforms):
             if position:
@@ -64,11 +67,6 @@ class Compose(RandomTransform):
             else:
                 batch = transform(batch)
         return batch
-
-    def _unkeyed_noise(self, batch: Batch) -> Noise:
-        self._num_unkeyed_calls += 1
-        size = num_examples(next(iter(batch.values())))
-        return Noise(batch.get("index", torch.arange(size)), (torch.initial_seed(), self._num_unkeyed_calls))
 
 
 def require_batch(result: object, transform: object) -> None:
@@ -89,9 +87,8 @@ def describe_step(transform: object) -> str:
     """Its name and, for batchwell's own, its options. The attributes of any other may change as it runs."""
     if isinstance(transform, Compose):
         return f"Compose({', '.join(map(describe_step, transform.transforms))})"
-    options = without_numpy(vars(transform)) if type(transform).__module__.startswith("batchwell.") else {}
-    shown = (f"{name}={_describe_option(value)}" for name, value in options.items())
-    text = ", ".join(shown)
+    options = without_numpy(vars(transform)) if is_batchwells(type(transform)) else {}
+    text = ", ".join(f"{name}={_describe_option(value)}" for name, value in options.items())
     return f"{step_name(transform)}({text if len(text) < 200 else f'checksum {zlib.crc32(text.encode())}'})"
 
 

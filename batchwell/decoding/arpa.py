@@ -3,9 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TextIO
 
 from batchwell.datamodules.formats.text import read_lines
 from batchwell.saving.whole_files import write_whole
@@ -14,13 +14,6 @@ START, END, UNKNOWN = MARKERS = ("<s>", "</s>", "<unk>")
 _NEVER = -99  # the format's logarithm of zero
 
 Ngram = tuple[str, ...]
-
-
-class ArpaFacts(NamedTuple):
-    """A model's order, and its words without the markers."""
-
-    order: int
-    words: list[str]
 
 
 def save_arpa(path: str | Path, probabilities: Mapping[Ngram, float], backoffs: Mapping[Ngram, float]) -> None:
@@ -37,44 +30,38 @@ def save_arpa(path: str | Path, probabilities: Mapping[Ngram, float], backoffs: 
         file.write("\n\\end\\\n")
 
 
-def copy_for_kenlm(source: Path, target: Path) -> ArpaFacts:
-    """Copies an ARPA file into the strict form that KenLM reads: no preamble, tabs, and an order of at least 2."""
+def copy_for_kenlm(source: Path, file: TextIO) -> tuple[int, list[str]]:
+    """Copies an ARPA file into the strict form that KenLM reads: no preamble, tabs, and an order of at least 2.
+
+    It returns the model's order, and its words without the markers.
+    """
     lines = read_lines(source)
     if not any(line == "\\data\\" for _, line in lines):
         raise ValueError(f"{source} is no ARPA language model: it has no line \\data\\.")
-    declared: list[int] = []
+    file.write("\\data\\\n")
+    declared: list[int] = []  # the number of n-grams of each length
     words: list[str] = []
-    with target.open("w", encoding="utf-8") as file:
-        file.write("\\data\\\n")
-        file.writelines(f"{text}\n" for text in _strict_lines(source, lines, declared, words))
-    return ArpaFacts(len(declared), [word for word in words if word.lower() not in MARKERS])
-
-
-def _strict_lines(
-    source: Path, lines: Iterator[tuple[int, str]], declared: list[int], words: list[str]
-) -> Iterator[str]:
-    """Also fills `declared` with the number of n-grams of each length, and `words` with the unigrams."""
     length = count = 0  # of the n-grams in the present section
     for number, line in lines:
         fields = line.split()
         next_heading = f"\\{length + 1}-grams:" if length < len(declared) else "\\end\\"
         if not length and (size := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", line)):
             declared.append(int(size[1]))
-            yield f"ngram {len(declared)}={declared[-1]}"
+            file.write(f"ngram {len(declared)}={declared[-1]}\n")
         elif line == next_heading:
             if length and count != declared[length - 1]:
                 raise ValueError(f"{source} declares {declared[length - 1]:,} {length}-grams, but holds {count:,}.")
             if len(declared) == 1:  # a unigram model gets an empty section of bigrams
-                yield "\n\\2-grams:" if length else "ngram 2=0"
-            yield f"\n{line}"
+                file.write("\n\\2-grams:\n" if length else "ngram 2=0\n")
+            file.write(f"\n{line}\n")
             length, count = length + 1, 0
             if length > len(declared):
-                return
+                return len(declared), [word for word in words if word.lower() not in MARKERS]
         elif length and len(fields) - length in (1, 2):  # a score, the words, and perhaps a back-off weight
             count += 1
             if length == 1:
                 words.append(fields[1])
-            yield "\t".join([fields[0], " ".join(fields[1 : length + 1]), *fields[length + 1 :]])
+            file.write("\t".join([fields[0], " ".join(fields[1 : length + 1]), *fields[length + 1 :]]) + "\n")
         else:
             raise ValueError(f"{source}, line {number}: {line[:80]!r} is not what the ARPA format has there.")
     raise ValueError(f"{source} is truncated: it has no line \\end\\.")

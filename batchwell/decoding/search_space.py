@@ -39,7 +39,8 @@ class SearchSpace:
         if language_model:
             with tempfile.TemporaryDirectory() as folder:
                 strict = Path(folder, "model.arpa")
-                order, known = copy_for_kenlm(language_model, strict)
+                with strict.open("w", encoding="utf-8") as file:
+                    order, known = copy_for_kenlm(language_model, file)
                 tokens = self._choose_tokens(lexicon, language_model, known)
                 self.model = _load_kenlm(strict, language_model, order, _find_variants(tokens, known, alphabet))
         elif lexicon:

@@ -1,8 +1,11 @@
 """The base class of latent-variable models of binary images."""
 
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -11,9 +14,10 @@ from torch import Tensor, nn
 from batchwell.batch.containers import Batch
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.models.base import OptionReaders, ReferenceModel, Spec
-from batchwell.models.images.importance import CACHED_ROWS, ImportanceSampler, log_mean_exp
 from batchwell.models.metrics.latent import ActiveUnits, MeanNLL, StandardError
 from batchwell.models.modes import eval_mode, full_precision, precise
+
+CACHED_ROWS = 500  # the pixels of this many samples fit in a CPU's cache
 
 
 class LatentModel(ReferenceModel):
@@ -69,7 +73,7 @@ class LatentModel(ReferenceModel):
         self.val_nll, self.test_nll = MeanNLL(), MeanNLL()
         self.val_stderr, self.test_stderr = StandardError(), StandardError()
         self.active_units: ActiveUnits | None = None
-        self._importance = ImportanceSampler()
+        self._scoring_generators: list[torch.Generator] = []  # one for each image that is being scored
 
     def log_weights(self, image: Tensor, k: int) -> Tensor:
         """Log p(x, z) - log q(z | x) for `k` draws of z from q for each image, `[k, B]`."""
@@ -92,12 +96,17 @@ class LatentModel(ReferenceModel):
 
         In scoring, each image then has a stream of its own, which is the same at any batch size, precision and device.
         """
-        return self._importance.draw_noise(k, count, size, self.device)
+        if not (generators := self._scoring_generators):
+            return torch.randn(count, k, size, device=self.device).transpose(0, 1)
+        if count != len(generators):
+            raise ValueError(f"draw_noise needs the number of images, {len(generators)}, but got {count}.")
+        noise = torch.stack([torch.randn(k, size, generator=each, dtype=torch.float32) for each in generators])
+        return noise.to(self.device, torch.get_default_dtype()).transpose(0, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         """Each image's training bound on its log-likelihood, `[B]`, with noise from torch's global generator."""
         log_weights = self._log_weights_by_image(images, self.k)
-        return log_weights.mean(dim=1) if self.objective == "elbo" else log_mean_exp(log_weights)
+        return log_weights.mean(dim=1) if self.objective == "elbo" else _log_mean_exp(log_weights)
 
     @torch.no_grad()
     def log_likelihood(self, images: Tensor, index: Tensor | None = None, num_samples: int | None = None) -> Tensor:
@@ -106,15 +115,26 @@ class LatentModel(ReferenceModel):
         The samples are keyed by `eval_seed` and by `index`, which is by default the row.
         """
         _require_binary(images)
-        with eval_mode(self), full_precision(self, images.device):
-            return self._importance.estimate(
-                self._log_weights_by_image,
-                precise(images) if images.is_floating_point() else images,
-                range(len(images)) if index is None else index.tolist(),
-                seed=self.eval_seed,
-                num_samples=num_samples or self.test_samples,
-                samples_per_call=self.samples_per_call,
-            )
+        images = precise(images) if images.is_floating_point() else images
+        keys = range(len(images)) if index is None else index.tolist()
+        num_samples, per_call = num_samples or self.test_samples, self.samples_per_call
+        rows = min(CACHED_ROWS, per_call) if images.is_cpu else 10 * per_call
+        group_size = max(rows // min(num_samples, per_call), 1)
+        counts = [min(per_call, num_samples - done) for done in range(0, num_samples, per_call)]
+        bounds = []
+        try:
+            with (
+                eval_mode(self),
+                full_precision(self, images.device),
+                torch.random.fork_rng([] if images.is_cpu else [images.device], device_type=images.device.type),
+            ):
+                for start in range(0, len(images), group_size):
+                    group = images[start : start + group_size]
+                    self._seed_scoring(keys[start : start + group_size], images.device)
+                    bounds.append(_log_mean_exp(torch.cat([self._log_weights_by_image(group, k) for k in counts], 1)))
+        finally:
+            self._scoring_generators = []
+        return torch.cat(bounds)
 
     def reconstruct(self, images: Tensor) -> Tensor:
         """Each pixel's probability of being on, decoded from the posterior mean."""
@@ -207,6 +227,13 @@ class LatentModel(ReferenceModel):
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(LatentModel, method)
 
+    def _seed_scoring(self, keys: Sequence[int], device: torch.device) -> None:
+        self._scoring_generators = [torch.Generator().manual_seed(_mix(self.eval_seed, key)) for key in keys]
+        of_group = _mix(self.eval_seed, *keys, len(keys))  # for a model that draws its own noise
+        torch.default_generator.manual_seed(of_group)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(of_group)
+
     def _means(self, images: Tensor) -> Tensor:
         means = self.encode(images)
         if not isinstance(means, Tensor) or means.ndim < 2:
@@ -221,6 +248,14 @@ class LatentModel(ReferenceModel):
                 f"{type(log_weights).__name__ if shape is None else list(shape)}. Sum over pixels and latent units."
             )
         return precise(log_weights.T)
+
+
+def _log_mean_exp(log_weights: Tensor) -> Tensor:
+    return log_weights.logsumexp(dim=-1) - math.log(log_weights.shape[-1])
+
+
+def _mix(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
 
 
 def _require_binary(images: Tensor) -> None:

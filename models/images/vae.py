@@ -119,7 +119,8 @@ class VAE(LatentModel):
     def decode(self, latent: Tensor) -> Tensor:
         """Each pixel's probability of being on, given the lowest layer, which comes first in `latent`."""
         self.require_spec()
-        return self.network.decode(latent).reshape(-1, *self.image_shape)
+        logits = self.network.decoder(latent[:, : self.latent_sizes[0]])
+        return torch.sigmoid(logits).reshape(-1, *self.image_shape)
 
     def sample_prior(self, noise: Tensor) -> Tensor:
         return self.network.sample_prior(noise)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from batchwell.models.images.importance import CACHED_ROWS
+from batchwell.models.images.latent import CACHED_ROWS
 from batchwell.models.modes import precise
 
 
@@ -74,10 +74,6 @@ class VAENetwork(nn.Module):
             mean, log_std = prior(latents[0]).chunk(2, dim=-1)
             latents.insert(0, mean + log_std.exp() * epsilon)
         return torch.cat(latents, dim=-1)
-
-    def decode(self, latent: Tensor) -> Tensor:
-        """The pixels' probabilities, given the lowest layer, which comes first in `latent`."""
-        return torch.sigmoid(self.decoder(latent[:, : self.latent_sizes[0]]))
 
     def _log_bernoulli(self, images: Tensor, latent: Tensor) -> Tensor:
         signs = (2 * images - 1).unsqueeze(1)

@@ -25,7 +25,7 @@ def sequence_pool(sequences: Ragged, mode: PoolMode, *, level: int = -1) -> Any:
     Returns:
         A tensor ``[B, ...]``, or a ``Ragged`` if a level remains.
     """
-    _check_mode(mode)
+    one_of("The pooling", mode, get_args(PoolMode))
     require_ragged(sequences)
     values, offsets = sequences.values, offsets_at(sequences.offsets, level)
     if mode in ("first", "last"):
@@ -58,8 +58,7 @@ class SequencePool(nn.Module):
 
     def __init__(self, mode: PoolMode, *, level: int = -1) -> None:
         super().__init__()
-        _check_mode(mode)
-        self.mode = mode
+        self.mode = one_of("The pooling", mode, get_args(PoolMode))
         self.level = level
 
     def forward(self, sequences: Ragged) -> Any:
@@ -67,10 +66,6 @@ class SequencePool(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.mode!r}, level={self.level}"
-
-
-def _check_mode(mode: str) -> None:
-    one_of("The pooling", mode, get_args(PoolMode))
 
 
 def _widen(values: Tensor) -> Tensor:

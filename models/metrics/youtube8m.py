@@ -106,9 +106,8 @@ class YouTube8MMetrics(CountingMetric):
         return np.asarray(sums / self.class_positives.cpu().numpy().clip(1))
 
     def compute(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(value, dtype=torch.float32, device=self.device) for name, value in self._scores().items()
-        }
+        scores = self._scores().items()
+        return {name: torch.tensor(value, dtype=torch.float32, device=self.device) for name, value in scores}
 
     def _scores(self) -> dict[str, float]:
         kept, true = self._entries()

@@ -19,14 +19,7 @@ _POOLED_BINS = 3
 
 
 class LSTMSpeechEncoder(nn.Module):
-    """Stacked bidirectional LSTMs (Graves et al. 2013), without peepholes.
-
-    Args:
-        frame_shape: The shape of a frame, which is flattened.
-        hidden_size: The width of each direction.
-        num_layers: The number of layers.
-        dropout: The dropout after each layer.
-    """
+    """Stacked bidirectional LSTMs (Graves et al. 2013), without peepholes, on flattened frames."""
 
     def __init__(self, frame_shape: Sequence[int], hidden_size: int, num_layers: int, dropout: float) -> None:
         super().__init__()
@@ -44,22 +37,11 @@ class LSTMSpeechEncoder(nn.Module):
 class ConvSpeechEncoder(nn.Module):
     """Convolutions over time and frequency, then dense layers, with PReLU. Frequency is pooled once, and time never.
 
-    Args:
-        frame_shape: `[channels, bins]`, as `ConvReshape` gives.
-        widths: The feature maps of each convolution.
-        hidden_sizes: The width of each dense layer.
-        dropout: The dropout after each layer but the first.
-        quaternion: Whether the layers are quaternion ones.
+    `widths` are the feature maps of each convolution, and `hidden_sizes` the widths of the dense layers.
     """
 
     def __init__(
-        self,
-        frame_shape: Sequence[int],
-        widths: Sequence[int],
-        hidden_sizes: Sequence[int],
-        dropout: float,
-        *,
-        quaternion: bool = False,
+        self, frame_shape: Sequence[int], widths: list[int], hidden_sizes: list[int], dropout: float, quaternion: bool
     ) -> None:
         super().__init__()
         if len(frame_shape) != 2 or (quaternion and frame_shape[0] % 4):
@@ -99,6 +81,6 @@ def named_encoder(
     if name == "lstm":
         return LSTMSpeechEncoder(frame_shape, hidden_size, num_layers, dropout)
     if name == "conv":  # after Zhang et al. 2016
-        return ConvSpeechEncoder(frame_shape, [channels] * num_layers, [hidden_size] * 2, dropout)
+        return ConvSpeechEncoder(frame_shape, [channels] * num_layers, [hidden_size] * 2, dropout, quaternion=False)
     widths = [channels] * (1 + num_layers // 2) + [2 * channels] * (num_layers - num_layers // 2)  # Parcollet's
     return ConvSpeechEncoder(frame_shape, widths, [hidden_size] * 3, dropout, quaternion=name == "quaternion")

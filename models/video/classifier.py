@@ -22,14 +22,9 @@ from batchwell.models.metrics.segments import SegmentMetrics
 from batchwell.models.metrics.youtube8m import AudioSetMetrics, YouTube8MMetrics
 from batchwell.models.modes import precise
 from batchwell.models.video.inputs import dequantized, describe_meaning, feature_names, mix_examples
-from batchwell.models.video.networks import NETWORKS, make_network
-from batchwell.models.video.optimizer import check_optimizer_options, make_optimizer, make_schedules
-from batchwell.models.video.weights import (
-    class_ids,
-    read_start_from,
-    unwhitening_scale,
-    weights_for_classes,
-)
+from batchwell.models.video.networks import NETWORK_OPTIONS, make_network
+from batchwell.models.video.optimizer import make_optimizer, make_schedules
+from batchwell.models.video.weights import class_ids, read_start_from, unwhitening_scale, weights_for_classes
 from batchwell.saving.upgrades import name_own_features
 from batchwell.training.record import load_record, record_of
 
@@ -300,10 +295,11 @@ class VideoClassifier(ReferenceModel):
 
     def _check_options(self, *, is_named: bool) -> None:
         options = self.hparams
-        sizes: tuple[str, ...] = ()
-        if is_named:
-            _, sizes = NETWORKS[one_of("encoder", options["encoder"], get_args(Encoder))]
-        check_optimizer_options(options)
+        sizes = NETWORK_OPTIONS[one_of("encoder", options["encoder"], get_args(Encoder))] if is_named else ()
+        one_of("optimizer", options["optimizer"], ("adam", "adamw", "rmsprop"))
+        one_of("schedule", options["schedule"], ("constant", "cosine"))
+        if options["schedule"] == "cosine" and (options["decay_every_steps"] or options["decay_at_epochs"]):
+            raise ValueError("schedule='cosine' replaces decay_every_steps and decay_at_epochs. Set them to null.")
         if not options["mixup"] >= 0:
             raise ValueError(f"mixup is {options['mixup']}; it must be at least 0.")
         for name in {"top_k", "decay_every_steps", *sizes} - {"dropout"}:

@@ -26,17 +26,41 @@ from batchwell.models.video.inputs import is_video_level, joined_frames
 Widths = Mapping[str, int]
 """The width of each feature that a network takes."""
 
+# The options that each encoder takes.
+NETWORK_OPTIONS = {
+    "lstm": ("embedding_size", "lstm_size", "hidden_sizes", "dropout"),
+    "attention_cluster": ("num_clusters", "hidden_sizes", "dropout"),
+    "nextvlad": ("num_clusters", "expansion", "num_groups", "hidden_sizes", "dropout"),
+    "logistic": (),
+    "moe": ("num_experts",),
+    "attention": ("hidden_sizes", "dropout"),
+}
+_POOLING_LAYERS = {"lstm": AttentionLSTM, "attention_cluster": AttentionCluster, "nextvlad": NeXtVLAD}
+_HIDDEN_SIZES = {"lstm": (8192, 4096), "attention_cluster": (1024, 4096), "nextvlad": (2048, 256)}
 _USUAL_FRAMES = {"clips": 10, "segments": 5}
 
 
 class FrameNetwork(nn.Module):
-    """Pools each feature's frames on its own, joins the vectors, and classifies them."""
+    """Paddle's networks, which pool each feature's frames on its own, join the vectors, and classify them."""
 
-    def __init__(self, pools: Mapping[str, nn.Module], hidden: nn.Module, classifier: nn.Linear) -> None:
+    def __init__(self, encoder: str, widths: Widths, num_classes: int, **options: Any) -> None:
         super().__init__()
-        self.features, self.pools = list(pools), nn.ModuleList(pools.values())
-        self.hidden = hidden
-        self.classifier = classifier
+        first, second = options.pop("hidden_sizes", _HIDDEN_SIZES[encoder])
+        dropout = None if encoder == "lstm" else nn.Dropout(options.pop("dropout"))  # the LSTM's is within its pooling
+        pools: list[Any] = [_POOLING_LAYERS[encoder](width, **options) for width in widths.values()]
+        self.features, self.pools = list(widths), nn.ModuleList(pools)
+        width = sum(pool.output_size for pool in pools)
+        hidden: nn.Module
+        if encoder == "nextvlad":
+            hidden, output_size = GatedProjection(width, first, second), first
+        else:
+            activation = nn.ReLU() if encoder == "lstm" else nn.Tanh()
+            hidden = nn.Sequential(nn.Linear(width, first), activation, nn.Linear(first, second), nn.Tanh())
+            output_size = second
+        self.hidden = hidden if dropout is None else nn.Sequential(dropout, hidden)
+        self.classifier = nn.Linear(output_size, num_classes)
+        if encoder != "lstm":
+            self.apply(_he_normal)
 
     def forward(self, batch: Batch) -> Tensor:
         pooled = []
@@ -51,12 +75,14 @@ class FrameNetwork(nn.Module):
 
 
 class MeanNetwork(nn.Module):
-    """Classifies a video's mean features, joined and scaled to unit length, as Google's baselines do."""
+    """Google's baselines on the mean features, joined and scaled to unit length: logistic, or a mixture of experts."""
 
-    def __init__(self, features: Sequence[str], classifier: nn.Module) -> None:
+    def __init__(self, widths: Widths, num_classes: int, *, num_experts: int | None = None) -> None:
         super().__init__()
-        self.features = features
-        self.classifier = classifier
+        self.features, width = list(widths), sum(widths.values())
+        self.classifier = (
+            MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes)
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         means = torch.cat([_mean(batch, name) for name in self.features], dim=1)
@@ -151,73 +177,19 @@ class GatedProjection(nn.Module):
         return gated
 
 
-def attention_lstm_network(
-    widths: Widths, num_classes: int, *, hidden_sizes: Sequence[int] = (8192, 4096), **pooling: Any
-) -> nn.Module:
-    """PaddleVideo's AttentionLSTM. `pooling` goes to `AttentionLSTM`."""
-    pools = {name: AttentionLSTM(width, **pooling) for name, width in widths.items()}
-    hidden = _two_layers(_pooled_size(pools), hidden_sizes, nn.ReLU())
-    return FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes))
-
-
-def attention_cluster_network(
-    widths: Widths,
-    num_classes: int,
-    *,
-    dropout: float,
-    hidden_sizes: Sequence[int] = (1024, 4096),
-    **pooling: Any,
-) -> nn.Module:
-    """Paddle's AttentionCluster. `pooling` goes to `AttentionCluster`."""
-    pools = {name: AttentionCluster(width, **pooling) for name, width in widths.items()}
-    hidden = nn.Sequential(nn.Dropout(dropout), _two_layers(_pooled_size(pools), hidden_sizes, nn.Tanh()))
-    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[1], num_classes)))
-
-
-def nextvlad_network(
-    widths: Widths,
-    num_classes: int,
-    *,
-    dropout: float,
-    hidden_sizes: Sequence[int] = (2048, 256),
-    **pooling: Any,
-) -> nn.Module:
-    """Paddle's NeXtVLAD. `pooling` goes to `NeXtVLAD`."""
-    pools = {name: NeXtVLAD(width, **pooling) for name, width in widths.items()}
-    hidden = nn.Sequential(nn.Dropout(dropout), GatedProjection(_pooled_size(pools), *hidden_sizes))
-    return _he_normal(FrameNetwork(pools, hidden, nn.Linear(hidden_sizes[0], num_classes)))
-
-
-def mean_network(widths: Widths, num_classes: int, *, num_experts: int | None = None) -> nn.Module:
-    """Google's logistic baseline or, given `num_experts`, its mixture of experts."""
-    width = sum(widths.values())
-    return MeanNetwork(
-        list(widths),
-        MixtureOfExperts(width, num_classes, num_experts) if num_experts else nn.Linear(width, num_classes),
-    )
-
-
-# Each encoder's network, and the options that it takes.
-NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "lstm": (attention_lstm_network, ("embedding_size", "lstm_size", "hidden_sizes", "dropout")),
-    "attention_cluster": (attention_cluster_network, ("num_clusters", "hidden_sizes", "dropout")),
-    "nextvlad": (nextvlad_network, ("num_clusters", "expansion", "num_groups", "hidden_sizes", "dropout")),
-    "logistic": (mean_network, ()),
-    "moe": (mean_network, ("num_experts",)),
-    "attention": (AttentionNetwork, ("hidden_sizes", "dropout")),
-}
-
-
 def make_network(
     encoder: nn.Module | None, options: Mapping[str, Any], widths: Widths, num_classes: int, spec: Spec
 ) -> nn.Module:
     """The network around a user's encoder or, without one, the network that the options name."""
     if encoder is not None:
         return OwnEncoderNetwork(encoder, widths, num_classes, _usual_length(spec, next(iter(widths))))
-    make, names = NETWORKS[options["encoder"]]
-    sizes = {name: options[name] for name in names if options[name] is not None}
-    network: nn.Module = make(widths, num_classes, **sizes)
-    return network
+    name = options["encoder"]
+    given = {option: options[option] for option in NETWORK_OPTIONS[name] if options[option] is not None}
+    if name in _POOLING_LAYERS:
+        return FrameNetwork(name, widths, num_classes, **given)
+    if name == "attention":
+        return AttentionNetwork(widths, num_classes, **given)
+    return MeanNetwork(widths, num_classes, **given)
 
 
 def _usual_length(spec: Spec, feature: str) -> int:
@@ -239,18 +211,8 @@ def _mean(batch: Batch, name: str) -> Any:
     return _masked_mean(field, Frames(batch, name).mask())
 
 
-def _pooled_size(pools: Mapping[str, Any]) -> int:
-    return sum(pool.output_size for pool in pools.values())
-
-
-def _two_layers(width: int, sizes: Sequence[int], first_activation: nn.Module) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, sizes[0]), first_activation, nn.Linear(sizes[0], sizes[1]), nn.Tanh())
-
-
-def _he_normal(network: nn.Module) -> nn.Module:
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear):
-            nn.init.kaiming_normal_(layer.weight)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
-    return network
+def _he_normal(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear):
+        nn.init.kaiming_normal_(layer.weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

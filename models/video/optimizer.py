@@ -10,7 +10,6 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, StepLR
 
-from batchwell.errors.arguments import one_of
 from batchwell.models.schedules import cosine_decay
 
 _WARM_UP_SHARE = 0.05
@@ -48,14 +47,6 @@ class RMSprop(torch.optim.RMSprop):
 
 
 _OPTIMIZERS: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "rmsprop": RMSprop}
-
-
-def check_optimizer_options(options: Mapping[str, Any]) -> None:
-    """Refuses an unknown optimizer or schedule, and two schedules that exclude each other."""
-    one_of("optimizer", options["optimizer"], _OPTIMIZERS)
-    one_of("schedule", options["schedule"], ("constant", "cosine"))
-    if options["schedule"] == "cosine" and (options["decay_every_steps"] or options["decay_at_epochs"]):
-        raise ValueError("schedule='cosine' replaces decay_every_steps and decay_at_epochs. Set them to null.")
 
 
 def make_optimizer(network: nn.Module, options: Mapping[str, Any]) -> torch.optim.Optimizer:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from batchwell import Ragged, Sparse
-from batchwell.batch.offsets import offsets_at
 from batchwell.transforms import Collate, Slot
 from tests.support.helpers import GOLDEN
 
@@ -31,8 +30,10 @@ def collate(case):
 def in_paddle_terms(field):
     offsets = field.offsets if isinstance(field, Ragged | Sparse) else ()
     found = {"offsets": [level.tolist() for level in offsets]}
-    for level, name in zip(range(len(offsets)), ("seq_starts", "subseq_starts"), strict=False):
-        found[name] = offsets_at(offsets, level).tolist()
+    if len(offsets) == 1:
+        found["seq_starts"] = offsets[0].tolist()
+    elif len(offsets) == 2:  # Paddle counts both levels in innermost items
+        found["seq_starts"], found["subseq_starts"] = offsets[1][offsets[0]].tolist(), offsets[1].tolist()
     if isinstance(field, Sparse):
         return found | {
             "rows": field.row_offsets.tolist(),

@@ -10,7 +10,6 @@ from torch.distributions import Bernoulli, Normal
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import ConvVAE
-from batchwell.models.images.conv_vae_network import FlowPrior, Patches
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.jobs import assert_carries_on, train
 
@@ -39,7 +38,7 @@ def bars(size=40, **options):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_patches_join_to_the_image(shape):
-    images, patches = torch.rand(2, *shape) + 1, Patches(shape)
+    images, patches = torch.rand(2, *shape) + 1, conv_vae(shape).patches
     cut = patches.cut(images)
     assert cut.shape[1:] == patches.shape
     assert (cut == 0).sum() == 2 * patches.num_padded
@@ -48,7 +47,8 @@ def test_patches_join_to_the_image(shape):
 
 @pytest.mark.parametrize(("size", "steps"), [(1, 1), (2, 0), (5, 1), (5, 3)])
 def test_the_priors_density_is_that_of_its_draws(size, steps):
-    prior, noise = disturbed(FlowPrior(size, steps)).double(), torch.randn(size, dtype=torch.float64)
+    prior = conv_vae([4, 4], latent_size=size, prior_steps=steps).prior.double()
+    noise = torch.randn(size, dtype=torch.float64)
     jacobian = torch.autograd.functional.jacobian(prior.sample, noise)
     torch.testing.assert_close(prior(prior.sample(noise)), Normal(0, 1).log_prob(noise).sum() - jacobian.slogdet()[1])
 

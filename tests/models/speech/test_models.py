@@ -10,12 +10,11 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from scipy.signal import resample_poly
 
-from batchwell import Ragged
+from batchwell import Ragged, transcribe
 from batchwell.datamodules import FuelSpeechDataModule, SpeechDataModule, TIMITDataModule
 from batchwell.models import FrameClassifier, SpeechCTC
 from batchwell.models.metrics import PhoneErrorRate
 from batchwell.synthetic.timit import write_timit
-from batchwell.transcription import transcribe
 from batchwell.transforms import AddBoundaries, ConvReshape, Pad, Subsample, WindowFeatures
 from tests.support.helpers import quiet_trainer, ready, write_json_lines
 from tests.support.speech_files import FUEL, random_batch

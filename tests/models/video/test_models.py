@@ -9,7 +9,6 @@ from batchwell import Ragged
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.models import VideoClassifier
 from batchwell.models.layers import MaskedBatchNorm, NeXtVLAD
-from batchwell.models.video.networks import MixtureOfExperts
 from batchwell.synthetic.youtube8m import write_youtube8m
 from batchwell.transforms import Dequantize, Pad
 from tests.support.helpers import quiet_trainer
@@ -107,7 +106,8 @@ def test_nextvlad_sums_the_weighted_residuals():
 
 
 def test_the_mixtures_logit_gives_the_starters_probability():
-    mixture, features = MixtureOfExperts(4, 5, 2), torch.randn(3, 4)
+    model = VideoClassifier("moe", num_experts=2, spec={"fields": {"rgb": {"shape": [4]}}, "num_classes": 5})
+    mixture, features = model.network.classifier, torch.randn(3, 4)
     gates, experts = mixture.gates(features).view(3, 3, 5).softmax(1), mixture.experts(features).view(3, 2, 5).sigmoid()
     torch.testing.assert_close(mixture(features).sigmoid(), (gates[:, :2] * experts).sum(1))
     assert mixture(features * 1e4).isfinite().all()
