@@ -31,7 +31,7 @@ from batchwell.datamodules.options import (
     splits_of,
     transform_list,
 )
-from batchwell.datamodules.overlap import count_shared, warn_of_shared_examples
+from batchwell.datamodules.overlap import warn_of_shared_examples
 from batchwell.datamodules.saved_options import SavesOptions
 from batchwell.datamodules.saved_spec import SavedSpec
 from batchwell.datamodules.spec import make_spec
@@ -182,6 +182,10 @@ class BaseDataModule(SavesOptions, ABC):
         """The open splits."""
         return self._open_splits.datasets
 
+    @datasets.setter
+    def datasets(self, datasets: dict[Split, BatchDataset]) -> None:
+        self._open_splits.datasets = datasets
+
     def prepare_data(self) -> None:
         trainer = self._shared.running_trainer
         stage = trainer.state.fn if trainer else None
@@ -266,7 +270,9 @@ class BaseDataModule(SavesOptions, ABC):
 
     def count_shared(self, split: Split, trained: Keys) -> int:
         """How many examples of a split are among those whose keys a training run recorded."""
-        return count_shared(self.dataset(split), trained)
+        dataset = self.dataset(split)
+        found = [np.isin(keys, trained) for keys in (dataset.example_keys, dataset.position_keys) if keys is not None]
+        return int(np.any(found, axis=0).sum())
 
     @property
     def varies_by_epoch(self) -> bool:
@@ -356,8 +362,9 @@ class BaseDataModule(SavesOptions, ABC):
         return self._resolved_statistics
 
     def _apply_statistics(self) -> None:
+        self._resolved_statistics = None  # so that the hook sees the checkpoint's
         self._followed_spec.apply(self)
-        self._resolved_statistics = self._spec = None
+        self._resolved_statistics = self._spec = None  # it may have changed what is declared
         resolved = self._resolve_statistics()
         for split, dataset in self.datasets.items():
             if resolved.values or resolved.problem:

@@ -25,8 +25,8 @@ class LoaderOptions(TypedDict, total=False):
     """The keyword arguments of `BaseDataModule`, for subclasses to forward.
 
     Args:
-        batch_size: Examples per batch on each rank; by default the datamodule's own choice. Beside a
-            length budget it is a second ceiling, off by default.
+        batch_size: Examples per batch on each rank; by default the datamodule's own choice. With
+            `max_frames`, it also limits the number of examples, and has no default.
         eval_batch_size: The same for validation, test and predict; by default `batch_size`.
         num_workers: Worker processes. They never change a batch, and only help when transforms are slow.
         seed: Decides the order and noise of training; by default that of `seed_everything`, else 0.

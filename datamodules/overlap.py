@@ -1,4 +1,4 @@
-"""Finding the examples that are both trained on and scored."""
+"""Warning of examples that are both trained on and scored."""
 
 import logging
 from contextlib import suppress
@@ -10,12 +10,6 @@ from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.keys import Keys
 
 log = logging.getLogger(__name__)
-
-
-def count_shared(dataset: BatchDataset, trained: Keys) -> int:
-    """How many of a dataset's examples are among those whose keys a training run recorded."""
-    found = [np.isin(keys, trained) for keys in (dataset.example_keys, dataset.position_keys) if keys is not None]
-    return int(np.any(found, axis=0).sum())
 
 
 def warn_of_shared_examples(datamodule: Any) -> None:

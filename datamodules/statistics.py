@@ -45,7 +45,9 @@ class Resolved(NamedTuple):
 
 
 def resolve(
-    statistics: Mapping[Name, Statistic], saved_spec: Mapping[str, Any], open_train: Callable[[], BatchDataset | None]
+    statistics: Mapping[Name, Statistic],
+    saved_spec: Mapping[str, Any] | None,
+    open_train: Callable[[], BatchDataset | None],
 ) -> Resolved:
     """Applies the rule. A missing value is no error yet, since Lightning loads a checkpoint only after `setup`."""
     values, problem, open_train = {}, None, cache(open_train)
@@ -64,7 +66,7 @@ def resolve(
     return Resolved(values, problem)
 
 
-def needs_training_split(statistics: Mapping[Name, Statistic], saved_spec: Mapping[str, Any]) -> bool:
+def needs_training_split(statistics: Mapping[Name, Statistic], saved_spec: Mapping[str, Any] | None) -> bool:
     """Whether any statistic will have to be measured."""
     for name, statistic in statistics.items():
         with suppress(FileNotFoundError):  # it is declared, in a file that is missing
@@ -73,7 +75,7 @@ def needs_training_split(statistics: Mapping[Name, Statistic], saved_spec: Mappi
     return False
 
 
-def _saved_or_declared(name: Name, statistic: Statistic, saved_spec: Mapping[str, Any]) -> Any:
+def _saved_or_declared(name: Name, statistic: Statistic, saved_spec: Mapping[str, Any] | None) -> Any:
     saved: Any = saved_spec
     for key in _keys(name):
         saved = saved.get(key) if isinstance(saved, Mapping) else None

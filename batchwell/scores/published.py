@@ -13,19 +13,12 @@ class Figure(NamedTuple):
 
 
 class Benchmark(NamedTuple):
-    """The rules of one benchmark, beyond its data.
-
-    Attributes:
-        metric: The published score.
-        settings: For `val` and `test`, the values that a protocol must have.
-        figures: Published test scores.
-        figures_need: The values that a protocol must also have for those figures to apply.
-    """
+    """The rules of one benchmark, beyond its data."""
 
     metric: str
-    settings: Mapping[str, Mapping[str, Any]]
-    figures: Sequence[Figure]
-    figures_need: Mapping[str, Any] = {}
+    settings: Mapping[str, Mapping[str, Any]]  # for `val` and `test`, the values that a protocol must have
+    figures: Sequence[Figure]  # of the test split
+    figures_need: Mapping[str, Any] = {}  # the values that a protocol must also have for those to apply
 
 
 def _iwae(val_size: int | None, *scores: float) -> Benchmark:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Unpack, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Unpack
 
 import numpy as np
 import torch
@@ -128,6 +128,8 @@ class ImageDataModule(BaseDataModule):
 
     def _training_rows(self) -> tuple[ImageDataset, Indices]:
         train = self.train_dataset
-        if isinstance(train, View):
-            return cast(ImageDataset, train.parent), train.rows
-        return cast(ImageDataset, train), np.arange(len(train))
+        if isinstance(train, View) and isinstance(train.parent, ImageDataset):
+            return train.parent, train.rows
+        rows = np.arange(len(train))
+        images = train if isinstance(train, ImageDataset) else ImageDataset(train.read(rows))  # such as joined splits
+        return images, rows

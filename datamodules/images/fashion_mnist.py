@@ -2,7 +2,6 @@
 
 from batchwell.datamodules.images.mnist import FILES as MNIST_FILES
 from batchwell.datamodules.images.mnist import BinarizedMNISTDataModule, idx_files
-from batchwell.datamodules.images.published_files import Publication
 
 FILES = idx_files(
     (
@@ -14,6 +13,7 @@ FILES = idx_files(
     test_images="5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     test_labels="0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 )
+_MNIST_BY_DIGEST = {file.digest: "MNIST" for files in MNIST_FILES.values() for file in files}
 
 
 class BinarizedFashionMNISTDataModule(BinarizedMNISTDataModule):
@@ -23,8 +23,6 @@ class BinarizedFashionMNISTDataModule(BinarizedMNISTDataModule):
     """
 
     name = "Fashion-MNIST"
-    _publication = Publication(
-        FILES,
-        ("FashionMNIST", "FashionMNIST/raw", "fashion-mnist"),
-        lookalikes={file.digest: "MNIST" for files in MNIST_FILES.values() for file in files},
-    )
+    _files = FILES
+    _folders = ("FashionMNIST", "FashionMNIST/raw", "fashion-mnist")
+    _lookalikes = _MNIST_BY_DIGEST

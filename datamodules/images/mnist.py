@@ -9,8 +9,7 @@ import numpy as np
 
 from batchwell.datamodules.images.dataset import Part
 from batchwell.datamodules.images.idx import read_idx
-from batchwell.datamodules.images.published import PublishedImageDataModule
-from batchwell.datamodules.images.published_files import Parsed, Publication, PublishedFile
+from batchwell.datamodules.images.published import Parsed, PublishedFile, PublishedImageDataModule
 from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.transforms.images import Binarization
@@ -63,7 +62,8 @@ class BinarizedMNISTDataModule(PublishedImageDataModule):
     """
 
     name = "MNIST"
-    _publication = Publication(FILES, ("MNIST", "MNIST/raw", "raw"))
+    _files = FILES
+    _folders: Sequence[str] = ("MNIST", "MNIST/raw", "raw")
 
     def __init__(
         self,

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Unpack
 
+from batchwell.datamodules.images.dataset import Part
 from batchwell.datamodules.images.matlab import read_chardata
-from batchwell.datamodules.images.published import PublishedImageDataModule
-from batchwell.datamodules.images.published_files import Publication, PublishedFile
+from batchwell.datamodules.images.published import PublishedFile, PublishedImageDataModule
 from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.transforms.images import Binarization
@@ -22,6 +22,7 @@ CHARDATA = PublishedFile(
         Mirror(f"{_HOST}/mingzhang-yin/ARM-gradient/9b5f74da4e4009c5556e8d7a87c88c8e291c253d/omniglot.mat"),
     ],
 )
+FILES: dict[Part, list[PublishedFile]] = {"train": [CHARDATA], "test": [CHARDATA]}
 
 
 class BinarizedOmniglotDataModule(PublishedImageDataModule):
@@ -40,7 +41,9 @@ class BinarizedOmniglotDataModule(PublishedImageDataModule):
     """
 
     name = "Omniglot"
-    _publication = Publication({"train": [CHARDATA], "test": [CHARDATA]}, ["OMNIGLOT"], _PUBLISHED_SHUFFLE_SEED)
+    _files = FILES
+    _folders = ("OMNIGLOT",)
+    _published_shuffle_seed = _PUBLISHED_SHUFFLE_SEED
 
     def __init__(
         self,

@@ -8,8 +8,7 @@ from typing import Any, Unpack
 from batchwell.datamodules.images.amat import read_amat
 from batchwell.datamodules.images.dataset import ImageDataset, Part
 from batchwell.datamodules.images.matlab import matlab_to_amat
-from batchwell.datamodules.images.published import PublishedImageDataModule
-from batchwell.datamodules.images.published_files import Parsed, Publication, PublishedFile
+from batchwell.datamodules.images.published import Parsed, PublishedFile, PublishedImageDataModule
 from batchwell.datamodules.options import LoaderOptions, only_loader_options
 from batchwell.datamodules.storage.download import Mirror
 from batchwell.scores.facts.images import ImageFacts
@@ -50,7 +49,8 @@ class StaticMNISTDataModule(PublishedImageDataModule):
     """
 
     name = "fixed MNIST"
-    _publication = Publication(FILES, ["BinaryMNIST"])
+    _files = FILES
+    _folders = ("BinaryMNIST",)
 
     def __init__(
         self,
@@ -64,7 +64,8 @@ class StaticMNISTDataModule(PublishedImageDataModule):
         super().__init__(data_dir, download, mirrors, binarization="threshold", **only_loader_options(self, loader))
 
     def open_part(self, part: Part) -> ImageDataset:
-        dataset = self._files.open(part, origin=FILES[part][0].name)
+        dataset = super().open_part(part)
+        dataset.origin = FILES[part][0].name
         dataset.sorted_by_class = part == "test"
         return dataset
 

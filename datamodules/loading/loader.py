@@ -37,15 +37,12 @@ class Loader(DataLoader[Any]):
 
     Lightning builds a prediction loader anew from these arguments, so nothing may be set on it afterwards.
     `settings` are the datamodule's part of what a resume compares.
-
-    Attributes:
-        latest_batch_size: The number of examples in the batch that it last yielded.
     """
 
     dataset: BatchDataset
     sampler: PlanSampler
     asks_trainer_for_position = True
-    latest_batch_size: int | None = None
+    latest_batch_size: int | None = None  # of the batch that it last yielded
 
     def __init__(
         self,
@@ -54,7 +51,7 @@ class Loader(DataLoader[Any]):
         sampler: PlanSampler,
         pipeline: Pipeline,
         pin: bool | None,
-        before_pass: Callable[[], None] | None,
+        before_pass: Callable[[], None],
         settings: dict[str, Any],
         **options: Any,
     ) -> None:
@@ -81,8 +78,7 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator, this runs at the first next(), by when Lightning has settled its counters.
-        if self.before_pass:
-            self.before_pass()
+        self.before_pass()
         requests, trainer = self._requests(), self.sampler.shared.running_trainer
         device = trainer.strategy.root_device if trainer else CPU
         pin = device.type == "cuda" if self.pin is None else self.pin and torch.cuda.is_available()

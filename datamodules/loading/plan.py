@@ -120,7 +120,7 @@ class LengthBudget(Batching):
     Args:
         lengths: The length of every example of the dataset.
         max_frames: The ceiling on a batch's padded size.
-        batch_size: A second ceiling, on its number of examples.
+        batch_size: The most examples in a batch, if that is limited too.
     """
 
     def __init__(self, lengths: Indices, max_frames: int, batch_size: int | None = None) -> None:

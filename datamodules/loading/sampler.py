@@ -26,17 +26,11 @@ class Request(NamedTuple):
 
 @dataclass
 class SharedState:
-    """What a datamodule shares with all the loaders that it makes.
+    """What a datamodule shares with all the loaders that it makes."""
 
-    Attributes:
-        trainer: The last Trainer that the datamodule was given to.
-        next_epoch: The epoch of the next pass over the training data, when no Trainer says which.
-        simulated_rank: A rank and a world size that stand in for the real ones, in a check.
-    """
-
-    trainer: Trainer | None = None
-    next_epoch: int = 0
-    simulated_rank: tuple[int, int] | None = None
+    trainer: Trainer | None = None  # the last that the datamodule was given to
+    next_epoch: int = 0  # of the next pass over the training data, when no Trainer says which
+    simulated_rank: tuple[int, int] | None = None  # a rank and a world size for a check, in place of the real ones
 
     @property
     def running_trainer(self) -> Trainer | None:

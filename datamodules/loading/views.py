@@ -24,7 +24,8 @@ class View(BatchDataset):
         self.lengths = None if lengths is None else lengths[self.rows]
         self.sorted_by_class = parent.sorted_by_class
         self.read_ahead, self.read_together = parent.read_ahead, parent.read_together
-        self.watched_files, self.memory_version = parent.watched_files, parent.memory_version
+        self.watched_files, self.unusable_reason = parent.watched_files, parent.unusable_reason
+        self.memory_version = (parent.memory_version, digest(self.rows))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,7 +62,7 @@ class _Joined(BatchDataset):
         self.sorted_by_class = any(part.sorted_by_class for part in parts)
         self.read_ahead = min(part.read_ahead for part in parts)
         self.watched_files = [file for part in parts for file in part.watched_files]
-        self.memory_version = [part.memory_version for part in parts]
+        self.unusable_reason = next((part.unusable_reason for part in parts if part.unusable_reason), None)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -74,6 +75,11 @@ class _Joined(BatchDataset):
         asked_order = torch.from_numpy(owners.argsort(kind="stable").argsort())
         joined = {name: join_examples([batch[name] for batch in batches]) for name in batches[0]}
         return {name: select_examples(field, asked_order) for name, field in joined.items()}
+
+    @cached_property
+    def memory_version(self) -> object:  # type: ignore[override]
+        """The files of one part say nothing about the contents of another."""
+        return [(part.memory_version, part.watched_files or part.fingerprint or object()) for part in self.parts]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -89,6 +95,15 @@ def join_datasets(datasets: Sequence[BatchDataset]) -> BatchDataset:
     if not datasets:
         raise ValueError("join_datasets needs at least one dataset.")
     return datasets[0] if len(datasets) == 1 else _Joined(list(datasets))
+
+
+def underlying(dataset: BatchDataset) -> list[BatchDataset]:
+    """The datasets that hold the data of a view, or else the dataset itself."""
+    if isinstance(dataset, View):
+        return underlying(dataset.parent)
+    if isinstance(dataset, _Joined):
+        return [each for part in dataset.parts for each in underlying(part)]
+    return [dataset]
 
 
 def _checked_rows(rows: ArrayLike, size: int) -> Indices:

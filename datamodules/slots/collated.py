@@ -18,9 +18,9 @@ from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys, row_keys
 from batchwell.datamodules.loading.seeding import reseed, seeded
 from batchwell.datamodules.options import Split
-from batchwell.datamodules.slots.cells import frame_rows
 from batchwell.datamodules.slots.collator import Collator
 from batchwell.datamodules.slots.dataset import SlotDataset, in_pieces
+from batchwell.datamodules.slots.sources import frame_rows
 from batchwell.datamodules.storage.table import Table
 from batchwell.transforms.slot import Slot
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchwell.batch.containers import Batch
-from batchwell.datamodules.slots.cells import ID
+from batchwell.datamodules.slots.sources import ID
 from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols
 from batchwell.transforms.collate import collate_samples
 from batchwell.transforms.slot import Slot
@@ -23,11 +23,7 @@ class Collator:
     To predict, it leaves out the slots that the first example lacks, and adds any `id`. A label is also left out if the
     first example has a placeholder for it. In later examples, a placeholder becomes -1, NaN or an empty list.
 
-    Args:
-        slots: The slots.
-        first: The first example.
-        place: How an error names an example, before its number.
-        labels: The slots that are labels, if these examples are to be predicted.
+    `labels` is None unless the examples are to be predicted. `place` is how an error names one, before its number.
     """
 
     def __init__(self, slots: Mapping[str, Slot], first: Any, place: str, labels: Collection[str] | None) -> None:

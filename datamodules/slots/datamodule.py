@@ -13,7 +13,7 @@ from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize
-from batchwell.datamodules.loading.views import View
+from batchwell.datamodules.loading.views import underlying
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
 from batchwell.datamodules.slots.collated import CollatedDataset, Examples
 from batchwell.datamodules.slots.dataset import SlotDataset
@@ -23,7 +23,7 @@ from batchwell.datamodules.slots.symbols import given_vocabulary, text_rules, vo
 from batchwell.datamodules.statistics import Name, Statistic
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.errors.arguments import one_of, whole_number
-from batchwell.scores.facts.slots import SlotFacts
+from batchwell.scores.facts.data import SlotFacts
 from batchwell.transforms.pad import Pad
 from batchwell.transforms.slot import INTEGER_FIELDS, Slots, parse_slots
 
@@ -127,10 +127,11 @@ class SlotDataModule(BaseDataModule):
         }
 
     def configure_dataset(self, split: Split, dataset: BatchDataset) -> None:
-        why_missing, examples = dataset.unusable_reason, _whole(dataset)
-        if isinstance(examples, SlotDataset):
-            examples.use_vocabularies(self.vocabularies, self._labels(split) or ())
-            dataset.unusable_reason = why_missing or examples.unusable_reason
+        parts = [part for part in underlying(dataset) if isinstance(part, SlotDataset)]
+        why_missing = dataset.unusable_reason
+        for part in parts:
+            part.use_vocabularies(self.vocabularies, self._labels(split) or ())
+            dataset.unusable_reason = dataset.unusable_reason or part.unusable_reason
         if missing := [name for name in self._vocabulary_slots() if self.statistic(_key(name)) is None]:
             dataset.unusable_reason = (
                 f"The slot {missing[0]!r} has no vocabulary, which its option of that name can give. {why_missing}"
@@ -184,9 +185,9 @@ class SlotDataModule(BaseDataModule):
         return [name for name, slot in self.slots.items() if slot.has_vocabulary]
 
     def _train_vocabulary(self, name: str, train: BatchDataset) -> list[str] | None:
-        examples: BatchDataset | None = _whole(train)
-        if not isinstance(examples, SlotDataset):  # the user has put a dataset of their own in its place
-            examples = self.load_split("train")
+        first, *others = underlying(train)
+        # The user may have put a dataset of their own in its place.
+        examples = first if isinstance(first, SlotDataset) and not others else self.load_split("train")
         return None if examples is None else vocabulary_from(self.slots[name], examples.symbols[name])
 
     def _cache_entry(self, split: Split, path: Path) -> CacheEntry:
@@ -205,10 +206,6 @@ class SlotDataModule(BaseDataModule):
 def _key(slot_name: str) -> Name:
     """Where `spec` holds a slot's vocabulary."""
     return "vocabularies", slot_name, "symbols"
-
-
-def _whole(dataset: BatchDataset) -> BatchDataset:
-    return dataset.parent if isinstance(dataset, View) else dataset
 
 
 def _usual_label_slots(names: list[str]) -> list[str]:

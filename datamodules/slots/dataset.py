@@ -10,7 +10,7 @@ import torch
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
-from batchwell.datamodules.slots.files import examples_per_piece
+from batchwell.datamodules.slots.sources import examples_per_piece
 from batchwell.datamodules.slots.symbols import SymbolCounter, Symbols, renumbering
 from batchwell.datamodules.storage.columns import Column
 from batchwell.datamodules.storage.table import batch_keys
@@ -22,18 +22,12 @@ _CLASSES_SHOWN = 10
 class SlotDataset(BatchDataset):
     """Examples whose symbols have the split's own numbers, and are returned in those of a vocabulary.
 
-    Args:
-        slots: The datamodule's slots.
-        symbols: The symbols of its slots that have a vocabulary.
-        place: How an error names an example, before its number.
-
-    Attributes:
-        label_warning: Names a class that is unknown in a label to predict, if there is one.
+    `place` is how an error names an example, before its number.
     """
 
     def __init__(self, slots: Mapping[str, Slot], symbols: Mapping[str, Symbols], place: str) -> None:
         self.slots, self.symbols, self.place = slots, symbols, place
-        self.label_warning: str | None = None
+        self.label_warning: str | None = None  # names a class that is unknown in a label to predict
         self._renumberings: dict[str, Indices] = {}
         self._vocabularies: Mapping[str, Sequence[str]] = {}
         self._labels: Collection[str] = ()

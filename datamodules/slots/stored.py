@@ -15,7 +15,7 @@ from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.keys import Keys
 from batchwell.datamodules.slots.collator import Collator
 from batchwell.datamodules.slots.dataset import SlotDataset
-from batchwell.datamodules.slots.files import place_in, read_pieces
+from batchwell.datamodules.slots.sources import place_in, read_pieces
 from batchwell.datamodules.slots.symbols import Symbols
 from batchwell.datamodules.storage.columns import Column
 from batchwell.datamodules.storage.table import Table, TableWriter

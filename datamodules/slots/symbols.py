@@ -28,17 +28,11 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 class Symbols(NamedTuple):
-    """The distinct symbols of one slot in one split, by their own numbers.
-
-    Attributes:
-        names: The symbols.
-        counts: How often each occurs.
-        first_places: For classes, the example in which each first occurs.
-    """
+    """The distinct symbols of one slot in one split, by their own numbers."""
 
     names: list[str]
     counts: list[int]
-    first_places: list[int]
+    first_places: list[int]  # for classes, the example in which each first occurs
 
 
 class SymbolCounter:

@@ -6,7 +6,6 @@ import torch
 
 from batchwell import Ragged
 from batchwell.datamodules import ArrayWriter, BaseDataModule, BatchDataset, CacheEntry, FixedSize, Plan, Steps, digest
-from batchwell.datamodules.loading.pipeline import Pipeline
 from batchwell.errors.refusals import is_refusal
 from batchwell.transforms import AddBoundaries, Collate, Dequantize, Pad, SortByLength, StripBoundaries
 from tests.support.helpers import assert_same_batches, indices, ready
@@ -128,7 +127,7 @@ def test_dequantize_pads_to_the_lengths_that_it_finds():
 
 def test_pad_needs_no_value_from_the_device_after_a_step_that_kept_the_lengths():
     steps = Steps(decode=[lambda batch: {**batch, "phonemes": batch["phonemes"].map(torch.neg)}, Pad()])
-    pipeline = Pipeline(steps, transforms=[], train_transforms=[], device_transforms=[], seed=0, split="val")
+    pipeline = ready(own(steps=gives(steps))).val_dataloader().pipeline
     host = {**labels(None, [0, 3]), "index": torch.arange(2)}
     assert pipeline.on_device(host, 0, torch.device("meta"))["phonemes"].shape == (2, 5)
 

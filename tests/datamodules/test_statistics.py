@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from batchwell.datamodules import BaseDataModule, Statistic, Table
+from batchwell.datamodules import BaseDataModule, Statistic, Table, join_datasets
 from tests.support.helpers import ready
 
 
@@ -47,6 +47,40 @@ def test_without_any_the_data_is_described_but_not_read():
     for read in (data.test_dataloader, lambda: data.test_dataset[0]):
         with pytest.raises(ValueError, match=r"training split or from a checkpoint.*no train\.txt"):
             read()
+
+
+def test_the_hook_sees_the_statistics_of_the_spec_that_it_is_given():
+    class Noting(Means):
+        def apply_saved_spec(self, spec):
+            self.seen = self.statistic(("x", "mean"))
+
+    data = ready(Noting())
+    data.use_saved_spec({"x": {"mean": 7}})
+    assert data.seen == 7
+
+
+def test_a_refused_spec_leaves_the_users_earlier_one_in_force():
+    class Refusing(Means):
+        def apply_saved_spec(self, spec):
+            if "wrong" in spec:
+                self.half_done = True
+                raise ValueError("Another model's.")
+
+    data = ready(Refusing())
+    data.use_saved_spec({"x": {"mean": 7}})
+    with pytest.raises(ValueError, match="Another model's"):
+        data.use_saved_spec({"wrong": 1})
+    data.setup()
+    assert data.test_dataset.mean == 7
+    assert not hasattr(data, "half_done")
+
+
+def test_a_view_of_data_without_its_statistics_is_not_read_either():
+    data = ready(Means(train=None), "test")
+    for view in (data.test_dataset.select([0]), join_datasets([data.test_dataset] * 2)):
+        data.datasets = {"test": view}
+        with pytest.raises(ValueError, match="training split or from a checkpoint"):
+            data.test_dataloader()
 
 
 def test_an_override_of_a_hook_that_is_gone_names_the_new_one():

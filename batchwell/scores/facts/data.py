@@ -21,3 +21,10 @@ class DataFacts:
     def described(self, **protocol: Any) -> dict[str, Any]:
         """The part of `describe` that concerns scores, given the `dataset`'s name and what else decides one."""
         return {"protocol": {**protocol, "departures": self.departures()}, "split_departures": self.split_departures()}
+
+
+class SlotFacts(DataFacts):
+    """The facts about examples that a user describes by slots."""
+
+    def departures(self) -> list[str]:
+        return ["These are the user's own examples, not a published benchmark."]

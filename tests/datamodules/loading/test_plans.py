@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from batchwell.datamodules.loading.plan import FixedSize, LengthBudget
+from batchwell.datamodules import FixedSize, LengthBudget
 from batchwell.datamodules.loading.sampler import PlanSampler, SharedState
 
 
