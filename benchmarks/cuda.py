@@ -20,8 +20,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from batchwell.cli import main as batchwell
-from batchwell.commands.parsing import split_configs
 from batchwell.datamodules import YouTube8MDataModule, data_folder
+from batchwell.runs.choosing import split_configs
 from batchwell.runs.parsing import BatchwellCLI
 from batchwell.synthetic import write_youtube8m
 from benchmarks.training import JOBS, quiet_trainer, write_corpora

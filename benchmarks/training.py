@@ -13,9 +13,9 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.profilers import SimpleProfiler
 
 from batchwell.callbacks import ExactResume
-from batchwell.commands.parsing import split_configs
 from batchwell.datamodules import BinarizedMNISTDataModule, SlotDataModule
 from batchwell.models import VAE, SequenceClassifier
+from batchwell.runs.choosing import split_configs
 from batchwell.runs.parsing import BatchwellCLI
 from batchwell.synthetic import write_timit, write_youtube8m
 from batchwell.transforms import Slot

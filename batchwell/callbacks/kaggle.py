@@ -45,16 +45,10 @@ class KaggleWriter(PredictionWriter):
             super().on_predict_start(trainer, pl_module)
 
     def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
         if _segments(trainer) is None:
-            super().on_predict_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
+            super().on_predict_batch_end(trainer, pl_module, outputs, batch)
             return
         scores = outputs["probabilities"] if "probabilities" in outputs else getattr(outputs, "probabilities", None)
         if scores is None:

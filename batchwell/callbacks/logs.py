@@ -16,8 +16,7 @@ from batchwell.training.record import record_of, steps_of
 class SettingsLogger(Callback):
     """Gives every logger the facts of training as hyperparameters, beside the model's own without their secrets."""
 
-    def __init__(self) -> None:
-        self._is_due = False
+    _is_due = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for owner in (pl_module, getattr(trainer, "datamodule", None)):

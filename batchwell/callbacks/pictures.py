@@ -1,11 +1,18 @@
-"""Pictures of what a generative model has learnt."""
+"""Pictures of a run: what a generative model has learnt, and the learning curves."""
 
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger
 from torch import Tensor
 
 from batchwell.batch.image_grid import image_grid
@@ -14,6 +21,7 @@ from batchwell.runs.outputs import note_output, optional_output
 from batchwell.saving.whole_files import write_whole
 
 _COLUMNS = 10
+_CURVES_PER_ROW = 3
 
 
 class PictureWriter(Callback):
@@ -22,8 +30,7 @@ class PictureWriter(Callback):
     It acts on models that have `sample` and `reconstruct`. Each row of images stands above its reconstructions.
     """
 
-    def __init__(self) -> None:
-        self._images: Tensor | None = None
+    _images: Tensor | None = None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -61,14 +68,11 @@ def _draw(trainer: Trainer, model: Any, images: Tensor) -> None:
             "samples": image_grid(model.sample(_COLUMNS**2, torch.Generator().manual_seed(0)), _COLUMNS),
             "reconstructions": image_grid(torch.stack(rows, dim=1).flatten(0, 2), columns),
         }
-    folder = Path(trainer.default_root_dir, "pictures")
     with optional_output("pictures"):
         for name, grid in grids.items():
-            with write_whole(path := folder / f"{name}.png") as partial:
-                save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), partial)
-            note_output(path, trainer.default_root_dir)
-            log_picture(trainer, path)
-        trainer.print(f"Pictures of samples and reconstructions are in {folder}")
+            with _picture_file(trainer, name) as path:
+                save_image(grid.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2), path)
+        trainer.print(f"Pictures of samples and reconstructions are in {path.parent}")
 
 
 def _images_to_draw(model: LightningModule, batch: Any) -> Tensor | None:
@@ -82,3 +86,54 @@ def _is_outdated(picture: Path, checkpoint: Path) -> bool:
 
 def _can_draw(model: LightningModule) -> bool:
     return getattr(model, "can_draw", hasattr(model, "sample") and hasattr(model, "reconstruct"))
+
+
+class CurveWriter(Callback):
+    """Draws `pictures/curves.png` after `fit`, from all versions of a `CSVLogger`'s logs, given the `plot` extra."""
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logger = next((each for each in reversed(trainer.loggers) if isinstance(each, CSVLogger)), None)
+        if logger is None or not trainer.is_global_zero or not find_spec("matplotlib"):
+            return
+        logger.save()
+        if not (curves := _read_curves(Path(logger.root_dir))):
+            return
+        from matplotlib.figure import Figure
+
+        columns = min(len(curves), _CURVES_PER_ROW)
+        rows = math.ceil(len(curves) / columns)
+        figure = Figure((4 * columns, 3 * rows), layout="constrained")
+        for number, (name, points) in enumerate(sorted(curves.items()), start=1):
+            axes = figure.add_subplot(rows, columns, number, xlabel="step")
+            axes.plot(list(points), list(points.values()), marker="." if len(points) < 60 else "", linewidth=1)
+            axes.set_title(name, parse_math=False)
+            axes.grid(alpha=0.3)
+        with _picture_file(trainer, "curves") as path:
+            figure.savefig(path, dpi=100)
+
+
+def _read_curves(folder: Path) -> dict[str, dict[int, float]]:
+    """Each metric by step. Where a resumed run went over some steps again, its values replace the earlier ones."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for path in sorted(folder.glob("version_*/metrics.csv"), key=lambda path: (len(path.parent.name), path)):
+        with path.open(newline="", errors="replace") as file:
+            # A kill may have cut the last row short.
+            rows = [row for row in csv.DictReader(file) if None not in row.values() and row.get("step", "").isdecimal()]
+        first = int(rows[0]["step"]) if rows else float("inf")
+        for name, points in curves.items():
+            curves[name] = {step: value for step, value in points.items() if step <= first}
+        for row in rows:
+            for name in row.keys() - {"step", "epoch"}:
+                if row[name]:
+                    curves[name][int(row["step"])] = float(row[name])
+    return {name: points for name, points in curves.items() if points}
+
+
+@contextmanager
+def _picture_file(trainer: Trainer, name: str) -> Iterator[Path]:
+    """Yields where to save a picture, and then makes it an output of the run and sends it to the loggers."""
+    path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
+    with write_whole(path) as partial:
+        yield partial
+    note_output(path, trainer.default_root_dir)
+    log_picture(trainer, path)

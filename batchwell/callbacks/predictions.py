@@ -7,14 +7,13 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
-from pathlib import Path
 from typing import IO, Any
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from batchwell.batch.containers import Ragged, Sparse
-from batchwell.runs.outputs import output_path, write_output
+from batchwell.callbacks.writer import RunFileWriter
 from batchwell.runs.protocol import is_cut_short
 
 log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 _BATCHES_PER_ROUND = 64
 
 
-class PredictionWriter(Callback):
+class PredictionWriter(RunFileWriter):
     """Writes one JSON line per example: its `index`, its `id` if it has one, and what `predict_step` returned.
 
     `predict_step` returns a dict of columns with one entry per example, or a single column, saved as
@@ -38,10 +37,7 @@ class PredictionWriter(Callback):
     file_name = "predictions.jsonl"
     header = ""
 
-    def __init__(self, path: str | None = None) -> None:
-        self.path = path
-        self._spool: IO[bytes] | None = None
-        self._num_batches = 0
+    _spool: IO[bytes] | None = None
 
     def line(self, row: dict[str, Any]) -> str:
         """One example's line, without its line break."""
@@ -57,13 +53,7 @@ class PredictionWriter(Callback):
             raise
 
     def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
         assert self._spool is not None
         keys = {name: batch[name] for name in ("index", "id") if isinstance(batch, dict) and name in batch}
@@ -93,14 +83,10 @@ class PredictionWriter(Callback):
         if not trainer.is_global_zero:
             deque(texts, maxlen=0)  # every rank takes part in gathering them
             return
-        is_trial = is_cut_short(trainer.predict_dataloaders, trainer.num_predict_batches)
-        path = write_output(self._path(trainer), texts, "predictions", is_trial=is_trial, run=trainer.default_root_dir)
-        if is_trial:
+        path = self._save(trainer, "predict", texts, "predictions")
+        if is_cut_short(trainer, "predict"):
             log.warning("limit_predict_batches leaves examples out of %s.", path)
         trainer.print(f"\nPredictions are in {path}")
-
-    def _path(self, trainer: Trainer) -> Path:
-        return output_path(self.path, trainer.default_root_dir, self.file_name)
 
 
 def _as_list(column: Any) -> Any:

@@ -3,12 +3,12 @@
 import json
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from batchwell.callbacks.logs import log_text
+from batchwell.callbacks.writer import RunFileWriter
 from batchwell.datamodules.options import Split
 from batchwell.runs.outputs import optional_output
 from batchwell.runs.protocol import score_protocol
@@ -22,7 +22,7 @@ _NOT_PRINTED = {"departures", "training", "versions", "scores", "split_digest", 
 _CIRCUMSTANCES = {"checkpoint", "device", "versions"}
 
 
-class ResultsWriter(Callback):
+class ResultsWriter(RunFileWriter):
     """Merges validation and test scores into `results.json`, and prints them.
 
     The file has `metrics`; `protocol`, that of the latest scores; and `protocols`, which keeps that of
@@ -33,9 +33,9 @@ class ResultsWriter(Callback):
         path: By default `results.json` in the Trainer's `default_root_dir`.
     """
 
-    def __init__(self, path: str | None = None) -> None:
-        self.path = path
-        self._first_step: int | None = None  # until training has passed it
+    file_name = "results.json"
+
+    _first_step: int | None = None  # until training has passed it
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         track_training(trainer)
@@ -112,4 +112,4 @@ class ResultsWriter(Callback):
         log_text(trainer, f"protocol/{split}", json.dumps(protocol, indent=2, ensure_ascii=False))
 
     def _open(self, trainer: Trainer) -> Results:
-        return Results(Path(self.path).expanduser() if self.path else Path(trainer.default_root_dir, "results.json"))
+        return Results(self._path(trainer))

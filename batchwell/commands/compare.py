@@ -11,7 +11,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from batchwell.cli import COMMANDS
+from batchwell.cli import help_header
 from batchwell.runs.saved_config import is_saved_config, read_config
 from batchwell.scores.comparison import Run, compare
 from batchwell.scores.results import UNCERTAINTIES, Results
@@ -24,7 +24,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
 
 def main(command: str, args: Sequence[str]) -> None:
     """Prints the scores of runs as tables."""
-    parser = argparse.ArgumentParser(f"batchwell {command}", description=COMMANDS[command][1])
+    parser = argparse.ArgumentParser(**help_header(command))
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="A run's folder, or a folder above some.")
     parser.add_argument("--split", choices=("val", "test"), help="By default test, or val for a run without.")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of Markdown.")

@@ -13,13 +13,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 from tabulate import tabulate
 
 from batchwell.batch.containers import Ragged
-from batchwell.commands.parsing import DataCLI, split_configs
+from batchwell.commands.prepare import DataCLI
 from batchwell.datamodules.base import BaseDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example_lengths
 from batchwell.datamodules.options import Split
 from batchwell.errors.refusals import is_refusal, users_call
 from batchwell.kernels import describe_reader
-from batchwell.runs.choosing import choose_run
+from batchwell.runs.choosing import choose_run, split_configs
 from batchwell.saving.whole_files import write_whole
 
 log = logging.getLogger(__name__)

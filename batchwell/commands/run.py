@@ -3,6 +3,8 @@
 import logging
 import os
 import signal
+import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,26 +12,22 @@ from typing import Any
 
 from jsonargparse import ActionYesNo
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchwell.callbacks.checkpoints import BestCheckpoint, LastCheckpoint
-from batchwell.callbacks.class_scores import ClassScoreWriter
-from batchwell.callbacks.curves import CurveWriter
 from batchwell.callbacks.divergence import StopOnNaN
-from batchwell.callbacks.errors import ErrorWriter
 from batchwell.callbacks.exact_resume import ExactResume
 from batchwell.callbacks.logs import SettingsLogger
-from batchwell.callbacks.pictures import PictureWriter
+from batchwell.callbacks.pictures import CurveWriter, PictureWriter
 from batchwell.callbacks.predictions import PredictionWriter
-from batchwell.callbacks.progress import CalmProgressBar
+from batchwell.callbacks.reports import ClassScoreWriter, ErrorWriter
 from batchwell.callbacks.results import ResultsWriter
 from batchwell.cli import help_header
-from batchwell.commands.parsing import split_configs
 from batchwell.errors.extras import import_extra
-from batchwell.runs.choosing import choose_run
+from batchwell.runs.choosing import choose_run, split_configs
 from batchwell.runs.layers import flag_value
 from batchwell.runs.parsing import BatchwellCLI, Parser
 from batchwell.runs.replacing import files_to_replace, keep_users_files, remove_files
@@ -108,7 +106,7 @@ class RunCLI(BatchwellCLI):
         first: list[Callback] = [] if StopOnNaN in given_types else [StopOnNaN()]
         rest = [each for each in self._later_callbacks() if type(each) not in given_types]
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
-            first.append(CalmProgressBar())  # early, so that it closes before the scores are printed
+            first.append(_CalmProgressBar())  # early, so that it closes before the scores are printed
         kwargs["logger"] = [*_as_list(options.logger), *self._loggers()] or False
         kwargs |= {"callbacks": [*first, *given, *rest], "default_root_dir": str(self.run.path)}
         return super().instantiate_trainer(**kwargs)
@@ -189,6 +187,21 @@ class _AfterFirstStep(Callback):
         if not self.is_done and (trainer.global_step > self._first_step or trainer.is_last_batch):
             self.is_done = True
             self.action()
+
+
+class _CalmProgressBar(TQDMProgressBar):
+    """Redraws by the clock rather than at every step, and seldom when the output is a log file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._interval_s = 0.1 if sys.stdout.isatty() else 10
+        self._last_drawn = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        now = time.monotonic()
+        if now - self._last_drawn >= self._interval_s or trainer.is_last_batch:
+            self._last_drawn = now
+            super().on_train_batch_end(trainer, *args)
 
 
 def _as_list(option: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from lightning.pytorch import LightningModule
 from batchwell.cli import help_header
 from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.runs.parsing import TRUST_HELP
-from batchwell.runs.run import Run, Trained
+from batchwell.runs.run import Run
 from batchwell.transcription.recognizer import load_speech_model
 
 
@@ -48,8 +49,8 @@ def parse_run_arguments(parser: argparse.ArgumentParser, args: Sequence[str]) ->
 
 def load_speech_run(
     options: argparse.Namespace, flags: Sequence[str], *, tuned: bool = True
-) -> tuple[Run | None, Trained[AcousticModel]]:
-    """Loads the model on its device. A checkpoint outside any run gives neither a run nor a datamodule."""
+) -> tuple[Run | None, AcousticModel, Any]:
+    """The run, its model on the device, and its datamodule. A checkpoint outside any run gives only the model."""
     given = options.run.expanduser()
     configs, ckpt_path = [], options.ckpt_path
     if given.is_file() and given.suffix not in (".yaml", ".yml"):
@@ -62,23 +63,16 @@ def load_speech_run(
     if run is None:
         if flags and flags != ["--trust"]:
             raise ValueError(f"{flags[0]} changes a run's config, but {given} lies in no run.")
-        trained = Trained(load_speech_model(given).eval(), None, given)
+        model, datamodule = load_speech_model(given).eval(), None
     elif run.exists():
-        trained = run.load(
-            AcousticModel,  # type: ignore[type-abstract]
-            "a speech model",
-            ckpt_path,
-            flags,
-            configs=configs,
-            tuned=tuned,
-        )
+        kind: type[AcousticModel] = AcousticModel  # type: ignore[type-abstract]
+        model, datamodule, _ = run.load(kind, "a speech model", ckpt_path, flags, configs=configs, tuned=tuned)
     else:
         raise FileNotFoundError(f"{given} is neither a run's folder nor a checkpoint. The run comes first.")
-    model = trained.model
     if model.decoder:  # so that a fault in its files is met once, and before any audio is read
         model.decoder(np.zeros((1, len(model.phones) + 1), np.float32), model.alphabet)
     move_model(model, options.device)
-    return run, trained
+    return run, model, datamodule
 
 
 def move_model(model: LightningModule, device: str | None) -> None:

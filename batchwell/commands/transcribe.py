@@ -41,7 +41,7 @@ def main(command: str, args: Sequence[str]) -> None:
     if output:
         _check_output(output, is_folder, chain(options.audio, _input_files(recordings, aligns)))
 
-    _, (model, datamodule, _) = load_speech_run(options, flags)
+    _, model, datamodule = load_speech_run(options, flags)
     transforms = (getattr(datamodule, name, None) for name in ("transforms", "device_transforms"))
     failed: list[Recording] = []
     transcripts = _transcripts(Recognizer(model, *transforms), recordings, sizes, aligns, failed)

@@ -28,7 +28,7 @@ from batchwell.training.record import steps_of
 def main(command: str, args: Sequence[str]) -> None:
     """Chooses a beam search's weights on the validation split, and saves it as the run's decoder."""
     options, flags = parse_run_arguments(_parser(command), args)
-    run, (model, datamodule, _) = load_speech_run(options, flags, tuned=False)
+    run, model, datamodule = load_speech_run(options, flags, tuned=False)
     if run is None or not model.num_blanks or not isinstance(datamodule, BaseSpeechDataModule):
         raise ValueError("tune needs the folder of a run of SpeechCTC on one of batchwell's speech datamodules.")
     if not os.access(run.path, os.W_OK):

@@ -1,4 +1,4 @@
-"""Which run a command's arguments mean."""
+"""Which configs and which run a command's arguments mean."""
 
 import argparse
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from batchwell.configs import shipped_configs
 from batchwell.runs.layers import flag_value, is_file_name
 from batchwell.runs.run import Run
 from batchwell.runs.saved_config import is_saved_config, is_unedited, read_config
@@ -16,6 +17,26 @@ from batchwell.runs.saved_config import is_saved_config, is_unedited, read_confi
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
+
+
+def split_configs(args: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Separates the configs from the other flags, which win over them wherever they stand."""
+    parser = argparse.ArgumentParser("batchwell", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    known, flags = parser.parse_known_args(args)
+    return [_config_path(name) for name in known.config], flags
+
+
+def _config_path(name: str) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_configs()
+    if name in shipped and not path.is_file():
+        return shipped[name]
+    if (path / "config.yaml").is_file():
+        path /= "config.yaml"
+    if not path.is_file():
+        raise FileNotFoundError(f"{name} is neither a config file nor a shipped config: {', '.join(shipped)}.")
+    read_config(path)  # so that a broken file is reported first
+    return path
 
 
 def choose_run(command: str, configs: Sequence[Path], flags: Sequence[str]) -> Run:

@@ -14,11 +14,6 @@ log = logging.getLogger(__name__)
 RECORD_OF_OUTPUTS = ".outputs"  # in a run's folder: a line with the digest of each file that the run wrote
 
 
-def output_path(given: str | None, run: str | Path, name: str) -> Path:
-    """The path that the user gave, else `name` in the run's folder."""
-    return Path(given).expanduser() if given else Path(run, name)
-
-
 def write_output(
     path: Path, texts: Iterable[str], name: str, *, is_trial: bool = False, run: str | Path | None = None
 ) -> Path:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import re
 import sys
 import warnings
@@ -10,14 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, cast, get_args
 
-from jsonargparse import ActionYesNo
+import yaml
+from jsonargparse import ActionYesNo, set_loader
 from jsonargparse.typing import PositiveInt
+from lightning.fabric.plugins.environments.lsf import LSFEnvironment
+from lightning.fabric.plugins.environments.mpi import MPIEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from batchwell.runs.launchers import launched_devices
-from batchwell.runs.layers import Config, Layer, read_as_written, read_settings
-from batchwell.runs.safe_parts import only_safe_imports, unsafe_parts
+from batchwell.runs.layers import Config, Layer, read_settings
 from batchwell.runs.saved_config import (
     FLAGS_OF_ONE_CALL,
     LEFT_TO_LAUNCHER,
@@ -25,9 +29,10 @@ from batchwell.runs.saved_config import (
     config_text,
     import_public_names,
     is_runs_config,
+    load_yaml,
     with_public_paths,
 )
-from batchwell.runs.trust import grant_trust, is_trusted
+from batchwell.runs.trust import grant_trust, is_trusted, only_safe_imports, unsafe_parts
 from batchwell.saving.redaction import drop_hidden, redact
 
 log = logging.getLogger(__name__)
@@ -41,6 +46,9 @@ _BOOKKEEPING = re.compile(
     "Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with given|Expected a path|.*'NoneType'>"
     "|.*subclass of RandomTransform"
 )
+
+# The parser itself opens the files that flags and configs name, such as --model=model.yaml.
+set_loader("batchwell", lambda text: with_public_paths(load_yaml(text)), (yaml.YAMLError,))
 
 
 class Parser(LightningArgumentParser):
@@ -113,7 +121,7 @@ class BatchwellCLI(LightningCLI):
                 auto_configure_optimizers=False,  # it needs the parameters before the data has sized them
                 load_from_checkpoint_support=False,  # it would tie checkpoints to class paths and to jsonargparse
                 parser_class=Parser,
-                parser_kwargs={"prog": "batchwell", **help_header},
+                parser_kwargs={"prog": "batchwell", "parser_mode": "batchwell", **help_header},
             )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
@@ -136,7 +144,7 @@ class BatchwellCLI(LightningCLI):
             self._warn_of_missing_secrets(parser.parse_args(cast(list[str], args), defaults=False).as_dict())
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        launched = zip(LEFT_TO_LAUNCHER, launched_devices(), strict=True)
+        launched = zip(LEFT_TO_LAUNCHER, _launched_devices(), strict=True)
         unset = {name: value for name, value in launched if self.config.trainer[name] is None}
         return super().instantiate_trainer(**unset, **kwargs)
 
@@ -156,7 +164,7 @@ class BatchwellCLI(LightningCLI):
                 grant_trust(layer.path.read_bytes())
             elif not is_trusted(layer.path.read_bytes()):
                 self._untrusted.append(layer._replace(settings=settings))
-        elif isinstance(config, Path) and settings == read_as_written(config):
+        elif isinstance(config, Path) and not hidden:
             return str(config)
         return as_yaml(settings)
 
@@ -185,6 +193,22 @@ class ModelCLI(BatchwellCLI):
         self.config["trainer"] = None
         made = self.parser.instantiate_classes(self.config)
         self.model, self.datamodule = made["model"], made["data"]
+
+
+def _launched_devices() -> tuple[int | str, int]:
+    """The Trainer's `devices` and `num_nodes`: one device, or one for each process that a launcher has started."""
+    if TorchElasticEnvironment.detect():
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        return devices, int(os.environ["WORLD_SIZE"]) // devices
+    if SLURMEnvironment.detect():
+        if "SLURMD_NODENAME" in os.environ and "SLURM_STEP_ID" not in os.environ:
+            return 1, 1  # a batch script has the job's variables, but only srun starts its tasks
+        num_nodes = int(os.environ.get("SLURM_NNODES", 1))
+        return int(os.environ["SLURM_NTASKS"]) // num_nodes, num_nodes
+    is_launched = LSFEnvironment.detect() or MPIEnvironment.detect()
+    if is_launched or "LOCAL_RANK" in os.environ:
+        return "auto", 1
+    return 1, 1
 
 
 def _require_safe(layer: Layer, parser: LightningArgumentParser) -> None:

@@ -27,7 +27,6 @@ _TRAINING_OPTIONS = ("train_subset", "train_transforms", "sampling", "shuffle_wi
 
 def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) -> dict[str, Any]:
     """The protocol of the scores that a Trainer has just taken on a split."""
-    loaders = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
     return model_protocol(
         trainer.lightning_module,
         getattr(trainer, "datamodule", None),
@@ -36,8 +35,8 @@ def score_protocol(trainer: Trainer, split: Split, scores: Mapping[str, float]) 
         checkpoint=None if trainer.state.fn == "fit" else trainer.ckpt_path,
         device=trainer.strategy.root_device,
         precision=trainer.precision,
-        loaders=loaders,
-        loop=_loop_facts(trainer, loaders, split),
+        loaders=getattr(trainer, f"{split}_dataloaders"),
+        loop=_loop_facts(trainer, split),
     )
 
 
@@ -79,8 +78,9 @@ def model_protocol(
     return dict(redact(without_numpy(protocol)))
 
 
-def is_cut_short(loaders: Any, num_taken: Sequence[float]) -> bool:
+def is_cut_short(trainer: Trainer, split: Split) -> bool:
     """Whether a Trainer took fewer batches than its loaders hold. The first rank, which has the most, can tell."""
+    loaders, num_taken = getattr(trainer, f"{split}_dataloaders"), getattr(trainer, f"num_{split}_batches")
     loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
     return any(hasattr(each, "__len__") and count < len(each) for each, count in zip(loaders, num_taken, strict=False))
 
@@ -123,11 +123,10 @@ def _model_facts(model: LightningModule, stated: Sequence[str]) -> ModelFacts:
     )
 
 
-def _loop_facts(trainer: Any, loaders: object, split: Split) -> LoopFacts:
-    is_limited = is_cut_short(loaders, getattr(trainer, f"num_{split}_batches"))
+def _loop_facts(trainer: Any, split: Split) -> LoopFacts:
     hook = "on_test_batch_start" if split == "test" else "on_validation_batch_start"
     return LoopFacts(
-        batch_limit=getattr(trainer, f"limit_{split}_batches") if is_limited else None,
+        batch_limit=getattr(trainer, f"limit_{split}_batches") if is_cut_short(trainer, split) else None,
         foreign_hooks=[
             f"{type(callback).__name__}.{hook}"
             for callback in trainer.callbacks

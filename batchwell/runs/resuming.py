@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchwell.runs.layers import Config, Layer, Settings, flag_value, read_settings
+from batchwell.runs.layers import (
+    Config,
+    Layer,
+    Settings,
+    Sources,
+    flag_value,
+    is_shipped,
+    read_settings,
+    record_sources,
+)
 from batchwell.runs.run import Run
 from batchwell.runs.saved_config import FLAGS_OF_ONE_CALL, read_config
-from batchwell.runs.sources import Sources, is_shipped, record_sources
 from batchwell.saving.redaction import HIDDEN, redact
 
 _RUN_LENGTHS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}

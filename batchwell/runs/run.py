@@ -5,28 +5,30 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from lightning.pytorch import LightningModule
 
-from batchwell.runs.layers import Config, Layer, read_settings, with_caution, without_appended
+from batchwell.runs.layers import (
+    Config,
+    Layer,
+    Sources,
+    is_shipped,
+    later_changes,
+    read_settings,
+    with_caution,
+    without_appended,
+)
 from batchwell.runs.parsing import ModelCLI
-from batchwell.runs.safe_parts import unsafe_parts
 from batchwell.runs.saved_config import is_run_folder, is_saved_config, is_unedited, read_config, with_public_paths
-from batchwell.runs.sources import Sources, is_shipped, later_changes
-from batchwell.runs.weights import Model, load_weights
+from batchwell.runs.trust import unsafe_parts
 from batchwell.saving.whole_files import keep_copy, write_whole
-from batchwell.training.checkpoint_files import CheckpointFiles, read_checkpoint, saved_step
+from batchwell.training.checkpoint_files import CheckpointFiles, load_weights, read_checkpoint, saved_step
 
 log = logging.getLogger(__name__)
 
-
-class Trained(NamedTuple, Generic[Model]):
-    """A model with the weights of `checkpoint`, and its run's datamodule, which is not yet set up."""
-
-    model: Model
-    datamodule: Any
-    checkpoint: Path
+Model = TypeVar("Model", bound=LightningModule)
 
 
 class Run:
@@ -59,8 +61,8 @@ class Run:
         *,
         configs: Sequence[Path] = (),
         tuned: bool = True,
-    ) -> Trained[Model]:
-        """The run's model, in evaluation mode, and its datamodule.
+    ) -> tuple[Model, Any, Path]:
+        """The run's model, in evaluation mode; its datamodule, which is not yet set up; and the checkpoint.
 
         Args:
             kind: The class that the model must be an instance of.
@@ -75,7 +77,7 @@ class Run:
             raise TypeError(f"This command needs {kind_name}, but {self.path} holds a {type(cli.model).__name__}.")
         path = self.find_checkpoint(ckpt_path)
         load_weights(cli.model, read_checkpoint(path, "Set --ckpt_path to another."))
-        return Trained(cli.model.eval(), cli.datamodule, path)
+        return cli.model.eval(), cli.datamodule, path
 
     def find_checkpoint(self, ckpt_path: str | None) -> Path:
         """The checkpoint of that name or path; by default the run's last."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 
 
 class CheckpointFiles:
@@ -46,6 +47,13 @@ def read_checkpoint(path: Path, advice: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is no checkpoint that loads with weights_only. {advice}") from error
+
+
+def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Builds the model's layers and fills them. The caller's random numbers stay as they were."""
+    with torch.random.fork_rng(devices=[]):
+        model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
 
 
 def saved_step(path: Path) -> int | None:

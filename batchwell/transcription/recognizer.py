@@ -14,7 +14,7 @@ from batchwell.models.modes import eval_mode
 from batchwell.models.speech.acoustic import AcousticModel
 from batchwell.models.speech.ctc import SpeechCTC
 from batchwell.models.speech.frame_classifier import FrameClassifier
-from batchwell.runs.weights import model_from_checkpoint
+from batchwell.training.checkpoint_files import load_weights, read_checkpoint
 from batchwell.transforms.compose import Compose, Transform
 from batchwell.transforms.features import Normalize
 from batchwell.transforms.noise import Noise
@@ -22,11 +22,25 @@ from batchwell.transforms.pad import Pad
 
 log = logging.getLogger(__name__)
 
+_MODELS: dict[str, type[AcousticModel]] = {"SpeechCTC": SpeechCTC, "FrameClassifier": FrameClassifier}
 
-def load_speech_model(checkpoint: Path) -> AcousticModel:
-    """The model of a checkpoint, without its run."""
-    kinds: list[type[AcousticModel]] = [SpeechCTC, FrameClassifier]
-    return model_from_checkpoint(checkpoint, kinds, "The checkpoint comes first, then the audio.")
+
+def load_speech_model(path: Path) -> AcousticModel:
+    """The model of a checkpoint, without its run. Nothing that the file names is imported."""
+    checkpoint = read_checkpoint(path, "The checkpoint comes first, then the audio.")
+    name = checkpoint.get("batchwell", {}).get("model") if isinstance(checkpoint, dict) else None
+    if name not in _MODELS:
+        found = f"a {name}" if name else "no batchwell model"
+        raise ValueError(
+            f"{path} holds {found}, not a {' or '.join(_MODELS)}. "
+            "For a subclass of those, load it yourself and pass the model."
+        )
+    # Not load_from_checkpoint, which would read the file again and import whatever instantiator it names.
+    options = {key: value for key, value in checkpoint["hyper_parameters"].items() if not key.startswith("_")}
+    with torch.random.fork_rng(devices=[]):
+        model = _MODELS[name](**options)
+    load_weights(model, checkpoint)
+    return model
 
 
 class Recognizer:

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 from lightning.pytorch import Callback
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from batchwell.callbacks.curves import read_curves
 from batchwell.cli import main
 from tests.support.commands import FIT, RUN, refusal, results
 
@@ -47,14 +47,22 @@ def test_one_flag_sends_curves_protocol_and_pictures_to_tensorboard():
     )
 
 
-def test_a_resumed_run_continues_the_same_curves():
+def test_a_resumed_run_continues_the_same_curves(monkeypatch):
+    drawn, save = [], Figure.savefig
+
+    def note_curves(figure, *args, **options):
+        drawn.append({axes.get_title(): dict(axes.lines[0].get_xydata().tolist()) for axes in figure.axes})
+        save(figure, *args, **options)
+
+    monkeypatch.setattr(Figure, "savefig", note_curves)
     main([*JOB, "--tensorboard", "--trainer.default_root_dir=whole"])
     with pytest.raises(MemoryError):
         main([*JOB, "--tensorboard", f"--trainer.callbacks+={__name__}.FailsAtStepSix"])
     main([*JOB, "--trainer.callbacks=[]"])
     assert curves(RUN) == curves("whole")
-    assert read_curves(RUN / "logs") == read_curves(Path("whole/logs"))
-    assert list(read_curves(RUN / "logs")["val/nll"]) == [1, 3, 5, 7]
+    whole, resumed = drawn
+    assert resumed == whole
+    assert list(resumed["val/nll"]) == [1, 3, 5, 7]
 
 
 def test_another_logger_gets_the_same_scalars_and_hyperparameters():

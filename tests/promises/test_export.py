@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 
 from batchwell import models
-from batchwell.commands.parsing import DataCLI
+from batchwell.cli import main
 from batchwell.datamodules import SlotDataModule, TIMITDataModule
 from batchwell.transforms import ConvReshape, Pad, Slot
 from tests.release import cases
@@ -44,6 +45,13 @@ def padded_batch(datamodule):
     return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
 
 
+class TakesBatch(Callback):
+    """Ends a command with a training batch of the run's own datamodule."""
+
+    def setup(self, trainer, model, stage):
+        raise SystemExit(padded_batch(ready(trainer.datamodule, "fit")))
+
+
 # Of the others, a pretrained encoder cannot be exported, and the rest have code of their own.
 EXPORTABLE = [name for name in cases.RUNS if not name.startswith(("own-", "pretrained"))]
 
@@ -56,7 +64,9 @@ def test_a_trained_model_exports(name, tmp_path):
     model = getattr(models, cases.RUNS[name][0]).load_from_checkpoint(run / "checkpoints" / "last.ckpt")
     has_budget = cases.RUNS[name][2] in ("TIMIT", "AN4", "Speech", "Slot")
     flags = ["--trust", *(["--data.max_frames=null", "--data.batch_size=3"] if has_budget else [])]
-    assert_exports(model, padded_batch(DataCLI("prepare", [run / "config.yaml"], flags).prepared_datamodule()))
+    with pytest.raises(SystemExit) as caught:
+        main(["validate", f"--config={run}", f"--trainer.callbacks+={__name__}.TakesBatch", *flags])
+    assert_exports(model, caught.value.code)
 
 
 def test_the_quaternion_cnn_exports(corpus):

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanMetric
 
 from batchwell.callbacks import ExactResume
-from batchwell.training.generators import seed_globals
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.numbers import Numbers
 from tests.support.ranks import on_ranks
@@ -182,7 +181,8 @@ def test_each_rank_gets_its_own_generators_back(tmp_path, data):
 def resume_on_two_ranks(data, folder):
     class Diverges(Callback):
         def on_train_start(self, trainer, model):
-            seed_globals(7 if trainer.ckpt_path else trainer.global_rank, model.device)
+            for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+                set_seed(7 if trainer.ckpt_path else trainer.global_rank)
 
     assert_every_checkpoint_resumes(data, folder, 3, devices=2, strategy="ddp", callbacks=[Diverges()])
 

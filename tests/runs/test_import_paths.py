@@ -61,6 +61,16 @@ def test_flags_take_old_paths():
     assert saved_paths() == OLD_PATHS.keys()
 
 
+def test_the_files_that_flags_name_take_old_paths():
+    Path("job.yaml").write_text(JOB)
+    old = yaml.safe_load(with_old_paths(JOB))
+    for section in ("model", "data"):
+        Path(f"{section}.yaml").write_text(yaml.safe_dump(old[section]))
+    Path("trainer.yaml").write_text("callbacks: [batchwell.callbacks.errors.ErrorWriter]")
+    main([*FIT, "--model=model.yaml", "--data", "data.yaml", "--trainer=trainer.yaml"])
+    assert saved_paths() == {*OLD_PATHS, "batchwell.callbacks.ErrorWriter"}
+
+
 @pytest.mark.parametrize("trust", [[], ["--trust"]])
 def test_a_saved_run_with_old_paths_scores_and_resumes(trust, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))

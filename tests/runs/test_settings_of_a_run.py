@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.cli import LightningCLI
 
 from batchwell.cli import main
-from batchwell.runs.launchers import launched_devices
 from tests.support.commands import FIT, RUN, SMALL, checkpoint, refusal, results
 
 pytestmark = pytest.mark.usefixtures("mnist")
@@ -132,4 +132,11 @@ SLURM = {"SLURM_NTASKS": "8", "SLURM_NTASKS_PER_NODE": "4", "SLURM_NNODES": "2",
 def test_a_launcher_says_how_many(monkeypatch, environment, expected):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert launched_devices() == expected
+
+    def stop(cli, devices, num_nodes, **options):  # a Trainer would wait for the other processes
+        raise SystemExit((devices, num_nodes))
+
+    monkeypatch.setattr(LightningCLI, "instantiate_trainer", stop)
+    with pytest.raises(SystemExit) as caught:
+        main(FIT)
+    assert caught.value.code == expected

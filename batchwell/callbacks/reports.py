@@ -1,20 +1,25 @@
-"""Writing a recogniser's errors on the test split."""
+"""Reports on the test split: a recogniser's errors, and each class's score."""
 
+import csv
+import io
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from batchwell.callbacks.writer import RunFileWriter
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.runs.outputs import optional_output, output_path, write_output
+from batchwell.runs.outputs import optional_output
 from batchwell.runs.protocol import is_cut_short
 from batchwell.scores.error_report import Comparison, error_report
 from batchwell.training.record import steps_of
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-class ErrorWriter(Callback):
+
+class ErrorWriter(RunFileWriter):
     """Writes each test reference aligned with its hypothesis, the rate of each speaker, and the commonest errors.
 
     It works with any model whose `test_step` returns `reference` and `hypothesis`, each a list of words or phones per
@@ -24,21 +29,13 @@ class ErrorWriter(Callback):
         path: By default `errors.txt` in the Trainer's `default_root_dir`.
     """
 
-    def __init__(self, path: str | None = None) -> None:
-        self.path = path
-        self._rows: list[tuple[int, Comparison]] = []
+    file_name = "errors.txt"
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._rows = []
+        self._rows: list[tuple[int, Comparison]] = []
 
     def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
         if not (isinstance(outputs, dict) and {"reference", "hypothesis"} <= outputs.keys()):
             return
@@ -57,15 +54,12 @@ class ErrorWriter(Callback):
         rows, self._rows = sorted(chain.from_iterable(shares), key=lambda row: row[0]), []
         if not rows or not trainer.is_global_zero:
             return
-        is_trial = is_cut_short(trainer.test_dataloaders, trainer.num_test_batches)
         model = Path(trainer.ckpt_path).name if trainer.ckpt_path else "the model"
-        scope = "part of the test split" if is_trial else "the test split"
+        scope = "part of the test split" if is_cut_short(trainer, "test") else "the test split"
         title = f"Errors of {model}, after {steps_of(pl_module):,} steps, on {scope}"
         lines = chain([title], _rates(trainer.callback_metrics), error_report([comparison for _, comparison in rows]))
-        path = output_path(self.path, trainer.default_root_dir, "errors.txt")
         with optional_output("errors"):
-            texts = (f"{line}\n" for line in lines)
-            path = write_output(path, texts, "errors", is_trial=is_trial, run=trainer.default_root_dir)
+            path = self._save(trainer, "test", (f"{line}\n" for line in lines), "errors")
             trainer.print(f"The errors are listed in {path}")
 
 
@@ -75,3 +69,31 @@ def _rates(scores: dict[str, Any]) -> list[str]:
         for name, value in scores.items()
         if f"{name}_ci_low" in scores
     ]
+
+
+class ClassScoreWriter(RunFileWriter):
+    """Writes a model's `class_table`, a dict of columns, after a test.
+
+    That of `VideoClassifier` has each class's number, name, count of positives and average precision. A name that a
+    spreadsheet would run as a formula gets an apostrophe before it.
+
+    Args:
+        path: By default `classes.csv` in the Trainer's `default_root_dir`.
+    """
+
+    file_name = "classes.csv"
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (table := getattr(pl_module, "class_table", None)) or not trainer.is_global_zero:
+            return
+        text, rows = io.StringIO(), zip(*table.values(), strict=True)
+        csv.writer(text, lineterminator="\n").writerows([table, *(map(_cell, row) for row in rows)])
+        with optional_output("classes' scores"):
+            path = self._save(trainer, "test", [text.getvalue()], "scores")
+            trainer.print(f"Each class's score is in {path}")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
