@@ -21,7 +21,7 @@ CHECKPOINT = "b/checkpoints/last.ckpt"
 @pytest.fixture(autouse=True)
 def published_audioset(monkeypatch):
     write_audioset(Path("clips"))
-    monkeypatch.setattr(AudioSetDataModule, "_published_sizes", lambda self, split: [24])
+    monkeypatch.setattr("batchwell.scores.facts.video.AudioSetFacts.published_sizes", lambda self, split: [24])
 
 
 def fit(run, *flags):

@@ -49,7 +49,7 @@ class TakesBatch(Callback):
     """Ends a command with a training batch of the run's own datamodule."""
 
     def setup(self, trainer, model, stage):
-        raise SystemExit(padded_batch(ready(trainer.datamodule, "fit")))
+        raise SystemExit(padded_batch(trainer.datamodule))
 
 
 # Of the others, a pretrained encoder cannot be exported, and the rest have code of their own.
@@ -65,7 +65,15 @@ def test_a_trained_model_exports(name, tmp_path):
     has_budget = cases.RUNS[name][2] in ("TIMIT", "AN4", "Speech", "Slot")
     flags = ["--trust", *(["--data.max_frames=null", "--data.batch_size=3"] if has_budget else [])]
     with pytest.raises(SystemExit) as caught:
-        main(["validate", f"--config={run}", f"--trainer.callbacks+={__name__}.TakesBatch", *flags])
+        main(
+            [
+                "fit",
+                f"--config={run}",
+                "--trainer.default_root_dir=new",
+                f"--trainer.callbacks+={__name__}.TakesBatch",
+                *flags,
+            ]
+        )
     assert_exports(model, caught.value.code)
 
 
