@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from batchwell.callbacks.predictions import PredictionWriter
-from batchwell.datamodules.youtube8m.segment_dataset import SegmentDataset
+from batchwell.datamodules.youtube8m.segments import SegmentDataset
 from batchwell.models.metrics.ranking import ClassRanking, index_of, ranking_keys
 from batchwell.models.metrics.segments import MAX_SEGMENTS
 

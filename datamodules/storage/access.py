@@ -51,24 +51,28 @@ def open_like_origins(entry: Path, files: Iterable[str | Path], *, usual_mode: i
     _review_entries(entry.parent.absolute(), readers)
 
 
-def follow_origins(entry: Path, *, files_too: bool) -> None:
-    """Closes an entry of this user's as far as its origins' folders, or the files too, have been closed since."""
-    with suppress(OSError):
-        if (status := entry.stat()).st_mode & 0o077 and is_own(entry):
-            origins = _recorded_origins(entry)
-            readers = _readers_of(origins if files_too else dict.fromkeys(origins, ()))
-            allowed = readers.mode if readers.group in (_ANY_GROUP, status.st_gid) else _OWNER.mode
-            if status.st_mode & 0o077 & ~allowed:
-                entry.chmod(status.st_mode & allowed)
+def follow_origins(entries: Iterable[Path], *, files_too: bool) -> None:
+    """Closes this user's entries as far as their origins' folders, or the files too, have been closed since."""
+
+    @cache  # thousands of entries may come from one folder
+    def readers_of_folders(*folders: str) -> Readers:
+        return _readers_of(dict.fromkeys(folders, ()))
+
+    for entry in entries:
+        with suppress(OSError):
+            if (status := entry.stat()).st_mode & 0o077 and is_own(entry):
+                origins = _recorded_origins(entry)
+                readers = _readers_of(origins) if files_too else readers_of_folders(*origins)
+                allowed = readers.mode if readers.group in (_ANY_GROUP, status.st_gid) else _OWNER.mode
+                if status.st_mode & 0o077 & ~allowed:
+                    entry.chmod(status.st_mode & allowed)
 
 
 @cache
 def _review_entries(parent: Path, newest: Readers) -> None:
     """Covers the entries that are no longer used. A process repeats this only for a new entry with other readers."""
     with suppress(OSError):
-        for entry in parent.iterdir():
-            if _ENTRY_NAME.fullmatch(entry.name):
-                follow_origins(entry, files_too=True)
+        follow_origins((entry for entry in parent.iterdir() if _ENTRY_NAME.fullmatch(entry.name)), files_too=True)
 
 
 def _recorded_origins(entry: Path) -> Origins:

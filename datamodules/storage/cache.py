@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -77,8 +78,7 @@ class CacheEntry:
 
     def build(self, write: Callable[[Path], object]) -> None:
         """Has `write` fill an empty folder, unless the entry exists. Other processes wait for the first."""
-        if folder := self._find():
-            access.follow_origins(folder, files_too=False)  # a change to a file's own mode renames the entry
+        if not missing_entries([self]):
             return
         refusals: list[OSError] = []
         for root in (self._cache_dir, *spare_folders(self._cache_dir)):
@@ -153,6 +153,13 @@ class CacheEntry:
         access.open_like_origins(folder, origins, usual_mode=(folder / _MANIFEST).stat().st_mode)
 
 
+def missing_entries(entries: Iterable[CacheEntry]) -> set[CacheEntry]:
+    """Those that are not built. The others are closed as far as the folders of their origins have been."""
+    folders = {entry: entry._find() for entry in entries}
+    access.follow_origins(filter(None, folders.values()), files_too=False)  # a file's new mode renames its entry
+    return {entry for entry, folder in folders.items() if folder is None}
+
+
 def is_out_of_space(error: OSError) -> bool:
     """Whether a write failed on a full disk or quota. NumPy says so only in its message."""
     is_numpys = re.match(r"\d+ requested and \d+ written|Not enough free space", str(error))
@@ -162,7 +169,8 @@ def is_out_of_space(error: OSError) -> bool:
 def _is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / _MANIFEST).read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+        # A Path costs more than the call, and a split may have thousands of entries.
+        return all(os.stat(f"{folder}/{name}").st_size == size for name, size in sizes.items())  # noqa: PTH116
     except (OSError, ValueError):
         return False
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from batchwell.datamodules.storage.retries import with_retries
+from batchwell.datamodules.storage.servers import with_retries
 from batchwell.saving.redaction import redact
 from batchwell.saving.whole_files import write_whole
 

@@ -1,19 +1,33 @@
-"""Requests to the file systems behind URLs: logged in, tried again, and reported without a secret."""
+"""Requests to servers: logged in, tried again, and reported without a secret."""
 
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import fsspec
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from batchwell.datamodules.storage.credentials import WAYS_TO_GIVE_CREDENTIALS, Credentials
-from batchwell.datamodules.storage.retries import MAX_TRIES, with_retries
 from batchwell.errors.extras import import_extra
 from batchwell.saving.redaction import redact
 
 REQUESTS_IN_FLIGHT = 32
 
+_MAX_TRIES = 4
+_FIRST_WAIT_S = 0.5
+
 _Result = TypeVar("_Result")
+
+
+def with_retries(action: Callable[[], _Result], is_transient: Callable[[Exception], bool]) -> _Result:
+    """Calls `action` again after each transient error, with waits that double. Raises the last error."""
+    policy = Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and is_transient(error)),
+        stop=stop_after_attempt(_MAX_TRIES),
+        wait=wait_exponential(_FIRST_WAIT_S),
+        reraise=True,
+    )
+    return policy(action)
 
 
 class Servers:
@@ -61,4 +75,4 @@ def _without_secrets(url: str, error: BaseException) -> OSError:
         return PermissionError(f"Cannot read {url}: {reason.rstrip('.')}. {WAYS_TO_GIVE_CREDENTIALS}.")
     if status == 404 or isinstance(error, FileNotFoundError):
         return FileNotFoundError(f"Cannot read {url}: {reason}")
-    return OSError(f"Cannot read {url} after {MAX_TRIES} tries: {reason}. Check the connection and storage_options.")
+    return OSError(f"Cannot read {url} after {_MAX_TRIES} tries: {reason}. Check the connection and storage_options.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Unpack
 
-from batchwell.datamodules.youtube8m.corpus import Corpus
+from batchwell.datamodules.storage.files import locate
 from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
 from batchwell.datamodules.youtube8m.options import FileEntries, ShardOptions
 from batchwell.datamodules.youtube8m.records import AUDIO_WIDTH
@@ -29,12 +29,9 @@ class AudioSetDataModule(YouTube8MDataModule):
         predict_files: The files to predict.
     """
 
-    corpus = Corpus(
-        AudioSetFacts,
-        ways_to_get_shards=f"They are in {_ARCHIVE}",
-        vocabulary_names=("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv"),
-        archive_folder=_ARCHIVE_FOLDER,
-    )
+    vocabulary_names = ("class_labels_indices.csv", f"{_ARCHIVE_FOLDER}/class_labels_indices.csv")
+    ways_to_get_shards = f"They are in {_ARCHIVE}"
+    _facts_class = AudioSetFacts
 
     def __init__(
         self,
@@ -58,3 +55,7 @@ class AudioSetDataModule(YouTube8MDataModule):
             **options,
         )
         self.wanted = {"audio": ("audio_embedding", AUDIO_WIDTH)}
+
+    def _shard_folder(self) -> str:
+        unpacked = locate(self.data_dir, _ARCHIVE_FOLDER)
+        return unpacked if self.storage.stamp(unpacked) else self.data_dir

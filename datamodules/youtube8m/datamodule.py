@@ -2,13 +2,15 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
@@ -20,20 +22,24 @@ from batchwell.datamodules.loading.views import View
 from batchwell.datamodules.options import LoaderOptions, Split
 from batchwell.datamodules.storage.files import Files, is_url
 from batchwell.datamodules.storage.folders import data_folder
-from batchwell.datamodules.youtube8m import faults
-from batchwell.datamodules.youtube8m.catalog import Catalog
+from batchwell.datamodules.storage.shards import find_shards
 from batchwell.datamodules.youtube8m.columns import Form
-from batchwell.datamodules.youtube8m.corpus import Corpus
-from batchwell.datamodules.youtube8m.dataset import ShardDataset, whole_split
-from batchwell.datamodules.youtube8m.options import FileEntries, Sampling, wanted_features
+from batchwell.datamodules.youtube8m.dataset import ShardDataset, VideoDataset, whole_split
+from batchwell.datamodules.youtube8m.options import FileEntries, Sampling, file_entries, wanted_features
 from batchwell.datamodules.youtube8m.picture import draw_videos
 from batchwell.datamodules.youtube8m.records import ALL_FRAMES, PUBLISHED_FEATURES
-from batchwell.datamodules.youtube8m.split_files import SplitFiles
-from batchwell.datamodules.youtube8m.split_index import SplitIndex
+from batchwell.datamodules.youtube8m.shard_index import VIDEO_FORMATS
+from batchwell.datamodules.youtube8m.split_index import SplitIndex, shared_kind
 from batchwell.datamodules.youtube8m.vocabulary import Classes, Vocabulary
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.saving.plain import without_numpy
-from batchwell.scores.facts.video import YOUTUBE8M_FRAME_LIMIT, VideoFacts, YouTube8MFacts, classes_of_release
+from batchwell.scores.facts.video import (
+    LOST_TO_CASE,
+    YOUTUBE8M_FRAME_LIMIT,
+    VideoFacts,
+    YouTube8MFacts,
+    classes_of_release,
+)
 from batchwell.transforms.compose import Transform
 from batchwell.transforms.pad import Pad
 from batchwell.transforms.video import Dequantize, MultiHot, SampleSegments
@@ -42,6 +48,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
+
+_FAULTS_SHOWN = 10
 
 
 class YouTube8MDataModule(BaseDataModule):
@@ -85,15 +93,12 @@ class YouTube8MDataModule(BaseDataModule):
     default_batch_size = 128
     scored_fields: tuple[str, ...] = ("labels",)
     compares_test_in_fit = True
-    corpus = Corpus(
-        YouTube8MFacts,
-        ways_to_get_shards=(
-            "batchwell download youtube8m DIR fetches some, and batchwell synthesize youtube8m DIR makes some up"
-        ),
+    vocabulary_names: tuple[str, ...] = ("vocabulary.csv", "vocabulary.csv.gz")
+    ways_to_get_shards = (
+        "batchwell download youtube8m DIR fetches some, and batchwell synthesize youtube8m DIR makes some up"
     )
-    removed_hooks: ClassVar[dict[str, str]] = dict.fromkeys(
-        ["dataset_name", "published_frame_limit", "task", "vocabulary_names", "ways_to_get_shards"], "corpus"
-    )
+    _facts_class: type[VideoFacts] = YouTube8MFacts
+    _dataset_class: type[ShardDataset] = VideoDataset
 
     def __init__(
         self,
@@ -124,12 +129,16 @@ class YouTube8MDataModule(BaseDataModule):
         self.storage = Files(storage_options)
         named = self.storage.credentials.strip(str(data_dir or os.environ.get("BATCHWELL_DATA", "")))
         self.data_dir = named if is_url(named) else str(data_folder(data_dir))
-        self.files = SplitFiles(
-            self.storage,
-            {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files},
-            val_share,
-        )
+        if not 0 <= val_share < 1:
+            raise ValueError(f"val_share must be from 0 to below 1, but got {val_share}.")
+        if val_share and val_files:
+            raise ValueError("val_share holds validation out of training. Set val_files to null, or val_share to 0.")
         self.val_share = float(val_share)
+        files = {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files}
+        self.files = {split: file_entries(option, self.storage.credentials) for split, option in files.items()}
+        validation = ["val", "test"] if test_files is None else ["val"]
+        self.files |= dict.fromkeys(validation, self.files["train" if val_share else "val"])
+        self._held_out = validation if val_share else []
         self.wanted = wanted_features(features)
         self._given_classes = None if num_classes is None else whole_number("num_classes", num_classes)
         self._release = 2018  # until the records tell
@@ -167,9 +176,7 @@ class YouTube8MDataModule(BaseDataModule):
     @cached_property
     def class_ids(self) -> list[int] | None:
         """The dataset's number for each column of `labels`, or None if every class has its own."""
-        if self.classes is not None:
-            return self._vocabulary.numbers_of(self.classes)
-        return self._vocabulary.listed_classes(self.corpus.class_list) if self.corpus.class_list else None
+        return None if self.classes is None else self._vocabulary.numbers_of(self.classes)
 
     @property
     def indexes(self) -> dict[Split, SplitIndex]:
@@ -177,28 +184,23 @@ class YouTube8MDataModule(BaseDataModule):
         return {split: dataset.index for split, dataset in self._whole_splits.items()}
 
     def prepare_split(self, split: Split) -> None:
-        if not self.files.entries[split]:
+        if not self.files[split]:
             return
-        index = self._index(split)
-        index.build()
-        is_balanced = split == "train" and self.sampling == "balanced"
-        if self.corpus.dataset.catalog_lists or self._drops_negatives(split) or is_balanced:
-            self._catalog(index).build()
+        index, lists = self._index(split, build=True), self._dataset_class.catalog_lists
+        if lists or self._drops_negatives(split) or (split == "train" and self.sampling == "balanced"):
+            index.catalog(self._max_frames(index), lists, build=True)
 
     def load_split(self, split: Split) -> BatchDataset | None:
-        if not self.files.entries[split]:
+        if not self.files[split]:
             return None
-        index = self._index(split)
+        index = self._index(split, build=False)
         self._check_shards(split, index)
         self._release = index.kind.release
         for name in ("class_names", "class_ids"):  # read again, like the shards
             vars(self).pop(name, None)
         if split == "train" and self.shuffle_window:
             index.read_whole_shards(self.shuffle_window)
-        whole = self.corpus.dataset(split, self._catalog(index), self._classes)
-        if self.corpus.class_list and not self.class_ids and not self.datasets and index.layout.is_published:
-            log.warning("There is no %s in data_dir, so labels has a column for every class.", self.corpus.class_list)
-        return self._select_examples(split, whole)
+        return self._select_examples(split, self._dataset_class(split, index, self._max_frames(index), self._classes))
 
     def steps(self, split: Split) -> Steps:
         layout = next(iter(self.indexes.values())).layout
@@ -269,7 +271,7 @@ class YouTube8MDataModule(BaseDataModule):
 
     @property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.storage, self.data_dir, self.vocabulary, self.corpus.vocabulary_names, self.num_classes)
+        return Vocabulary(self.storage, self.data_dir, self.vocabulary, self.vocabulary_names, self.num_classes)
 
     @property
     def _classes(self) -> Classes:
@@ -280,16 +282,24 @@ class YouTube8MDataModule(BaseDataModule):
         wholes = {split: whole_split(dataset) for split, dataset in self.datasets.items()}
         return {split: whole for split, whole in wholes.items() if whole is not None}
 
-    def _index(self, split: Split) -> SplitIndex:
-        shards = self.files.find(split, self.data_dir, self.corpus)
-        return SplitIndex(shards, self.storage, self.cache_dir, self.wanted, skip_corrupt=self.skip_corrupt)
+    def _shard_folder(self) -> str:
+        return self.data_dir
 
-    def _catalog(self, index: SplitIndex) -> Catalog:
-        max_frames = self.frame_limit or self._default_frame_limit(index) or ALL_FRAMES
-        return Catalog(index, max_frames, self.corpus.dataset.catalog_lists)
+    def _index(self, split: Split, *, build: bool) -> SplitIndex:
+        try:
+            shards = find_shards(self.storage, self._shard_folder(), self.files[split], VIDEO_FORMATS)
+        except FileNotFoundError as error:
+            option = "train" if split in self._held_out else split
+            other_way = ", or val_files to null" if option == "val" else f". {self.ways_to_get_shards}"
+            raise FileNotFoundError(
+                f"{error} Set data_dir and {option}_files to your {self._facts_class.name} shards{other_way}."
+            ) from error
+        return SplitIndex(
+            shards, self.storage, self.cache_dir, self.wanted, skip_corrupt=self.skip_corrupt, build=build
+        )
 
     def _check_shards(self, split: Split, index: SplitIndex) -> None:
-        if faults.shared_kind({**self.indexes, split: index}).level == "video" and self.num_segments is not None:
+        if shared_kind({**self.indexes, split: index}).level == "video" and self.num_segments is not None:
             raise ValueError(
                 f"num_segments needs frames, but the {split} split is video-level. Use frame-level shards."
             )
@@ -298,11 +308,29 @@ class YouTube8MDataModule(BaseDataModule):
                 f"The {split} split has features of your own ({index.layout.describe()}), so the number of classes is "
                 "not known. Set num_classes."
             )
-        faults.warn_of_losses(split, index)
+        if faults := index.faults:
+            more = f"\n  ... (indexes[{split!r}].faults has them all)" if len(faults) > _FAULTS_SHOWN else ""
+            listed = "\n  ".join(faults[:_FAULTS_SHOWN]) + more
+            warnings.warn(f"Left {len(faults)} damaged part(s) out of the {split} split:\n  {listed}", stacklevel=2)
+        if index.lost_files_to_case:
+            warnings.warn(LOST_TO_CASE.format(split=split), stacklevel=2)
+
+    def _used_videos(self, split: Split, index: SplitIndex) -> NDArray[np.bool_]:
+        """A mask of the videos in a split's shards that belong to it."""
+        if not self.val_share or split not in ("train", *self._held_out):
+            return np.ones(len(index), bool)
+        if index.faults:
+            raise ValueError(
+                f"val_share goes by each video's place in its shard, which a skipped record shifts: "
+                f"{index.faults[0]}. Fetch that shard again, exclude it, or use val_files."
+            )
+        # By its key, a video stays on its side whichever other shards are there.
+        is_held_out = index.video_keys() / 2.0**64 < self.val_share
+        return ~is_held_out if split == "train" else is_held_out
 
     def _select_examples(self, split: Split, whole: ShardDataset) -> BatchDataset:
         """The view that `val_share` and `classes` leave."""
-        used_videos = self.files.used_videos(split, whole.index, self.val_share)
+        used_videos = self._used_videos(split, whole.index)
         if split != "predict":
             whole.check_labels(used_videos)
         is_kept = used_videos[whole.example_videos()]
@@ -318,19 +346,22 @@ class YouTube8MDataModule(BaseDataModule):
         return self.classes is not None and not self.keep_negatives and split != "predict"
 
     def _has_own_features(self, index: SplitIndex) -> bool:
-        return self.corpus.facts.are_own_features(
+        return self._facts_class.are_own_features(
             self.num_classes, has_published_layout=index.layout.is_published, is_synthetic=index.kind.synthetic
         )
 
     def _default_frame_limit(self, index: SplitIndex) -> int | None:
-        return self.corpus.facts.default_frame_limit(has_own_features=self._has_own_features(index))
+        return self._facts_class.default_frame_limit(has_own_features=self._has_own_features(index))
+
+    def _max_frames(self, index: SplitIndex) -> int:
+        return self.frame_limit or self._default_frame_limit(index) or ALL_FRAMES
 
     def _facts(self) -> VideoFacts:
-        kind, indexes = faults.shared_kind(self.indexes), self.indexes.values()
+        kind, indexes, wholes = shared_kind(self.indexes), self.indexes.values(), self._whole_splits
         cuts_videos = False
         if self.frame_limit and not all(map(self._default_frame_limit, indexes)):  # finding out reads some records
             cuts_videos = any(index.has_video_over(self.frame_limit) for index in indexes)
-        return self.corpus.facts(
+        return self._facts_class(
             level=kind.level,
             release=kind.release,
             features=list(self.wanted),
@@ -340,8 +371,5 @@ class YouTube8MDataModule(BaseDataModule):
             num_chosen_classes=None if self.classes is None else len(self.classes),
             frame_limit=self.frame_limit,
             cuts_videos=cuts_videos,
-            splits={
-                split: faults.shard_facts(whole, is_held_out=split in self.files.held_out)
-                for split, whole in self._whole_splits.items()
-            },
+            splits={split: whole.facts(is_held_out=split in self._held_out) for split, whole in wholes.items()},
         )

@@ -20,22 +20,17 @@ from batchwell.datamodules.loading.keys import Keys
 from batchwell.datamodules.loading.views import View
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.storage.files import is_url
-from batchwell.datamodules.youtube8m.catalog import Catalog
 from batchwell.datamodules.youtube8m.columns import Feature
+from batchwell.datamodules.youtube8m.split_index import SplitIndex
 from batchwell.datamodules.youtube8m.vocabulary import Classes
-from batchwell.scores.facts.video import UNLABELLED
+from batchwell.scores.facts.video import UNLABELLED, ShardFacts
 
 _MOST_THREADS = 4  # each holds a batch
 _BYTES_PER_READ = 20 << 20  # small batches are read several at a time, up to this
 
 
 class ShardDataset(BatchDataset):
-    """All the examples in a split's shards. Every read verifies the record's checksums.
-
-    Args:
-        split: Which one. That to predict has no labels.
-        catalog: The catalog of its built index. It need be built only for `catalog_lists` and `example_classes`.
-        classes: The columns of the labels.
+    """All the examples in a split's shards, with labels unless the split is to predict.
 
     Attributes:
         catalog_lists: The lists of numbers in the records that decide what the examples are.
@@ -47,9 +42,8 @@ class ShardDataset(BatchDataset):
     unlabelled_shard: str | None = None
     num_outside_ratings = 0
 
-    def __init__(self, split: Split, catalog: Catalog, classes: Classes) -> None:
-        self.split, self.catalog, self.classes = split, catalog, classes
-        self.index = index = catalog.index
+    def __init__(self, split: Split, index: SplitIndex, max_frames: int, classes: Classes) -> None:
+        self.split, self.index, self.max_frames, self.classes = split, index, max_frames, classes
         self.watched_files = [Path(each.shard.location) for each in index.shards if not is_url(each.shard.location)]
         if index.remote:
             self.read_ahead = 2
@@ -79,6 +73,18 @@ class ShardDataset(BatchDataset):
     def example_keys(self) -> Keys:
         return self.index.video_keys()[self.example_videos()]
 
+    def facts(self, *, is_held_out: bool) -> ShardFacts:
+        """The size and the faults of the split, for its protocol."""
+        return ShardFacts(
+            num_videos=len(self.index),
+            is_held_out=is_held_out,
+            lost_files_to_case=self.index.lost_files_to_case,
+            num_damaged_parts=len(self.index.faults),
+            num_repeated_shards=len(self.index.shard_digests) - len(set(self.index.shard_digests)),
+            unlabelled_shard=self.unlabelled_shard,
+            num_outside_ratings=self.num_outside_ratings,
+        )
+
     def _class_columns(self, stored: Ragged, videos: Indices) -> Indices:
         """Checks the stored classes of some videos, and gives the column of each, or -1 if it has none."""
         numbers, count = stored.values.numpy(), self.classes.num_stored
@@ -98,7 +104,7 @@ class VideoDataset(ShardDataset):
         return len(self.index)
 
     def read(self, indices: Indices) -> Batch:
-        batch = self.index.read(indices, self.catalog.max_frames)
+        batch = self.index.read(indices, self.max_frames)
         if self.split == "predict":
             del batch["labels"]
         else:
@@ -108,15 +114,15 @@ class VideoDataset(ShardDataset):
     def fingerprint_of(self, rows: Indices) -> str:
         is_whole = len(rows) == len(self) and (rows[1:] > rows[:-1]).all()
         if is_whole and self.classes.ids is None:
-            return self.index.table.fingerprint
-        return self.index.table.fingerprint + digest(rows, np.array(self.classes.ids or ()))
+            return self.index.fingerprint
+        return self.index.fingerprint + digest(rows, np.array(self.classes.ids or ()))
 
     def example_videos(self) -> Indices:
         return np.arange(len(self))
 
     def example_classes(self) -> Ragged:
-        videos = self.example_videos()
-        return self._labels(self.catalog.open().columns["labels"].read(videos), videos)
+        videos, catalog = self.example_videos(), self.index.catalog(self.max_frames, self.catalog_lists)
+        return self._labels(catalog.columns["labels"].read(videos), videos)
 
     def check_labels(self, is_used: NDArray[np.bool_]) -> None:
         if (shard := self.index.unlabelled_shard) is None:

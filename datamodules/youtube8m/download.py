@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from batchwell.datamodules.storage.download import TIMEOUT_S, failure_reason, is_transient
-from batchwell.datamodules.storage.retries import with_retries
+from batchwell.datamodules.storage.servers import with_retries
 from batchwell.errors.arguments import one_of, whole_number
 from batchwell.saving.redaction import redact
 

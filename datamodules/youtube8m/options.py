@@ -1,12 +1,14 @@
-"""The options that YouTube-8M shares with the datasets in its format."""
+"""The options of the datasets in YouTube-8M's format, and what they ask for."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from batchwell.datamodules.options import LoaderOptions
+from batchwell.datamodules.storage.credentials import Credentials
 from batchwell.datamodules.youtube8m.records import PUBLISHED_FEATURES, Wanted
 from batchwell.errors.arguments import whole_number
+from batchwell.saving.plain import without_numpy
 
 FileEntries = str | list[str] | None
 Sampling = Literal["shuffle", "balanced"]
@@ -42,6 +44,15 @@ class ShardOptions(LoaderOptions, total=False):
     shuffle_window: int | None
     skip_corrupt: bool
     storage_options: dict[str, Any] | None
+
+
+def file_entries(option: str | Path | Sequence[str | Path] | None, credentials: Credentials) -> list[str]:
+    """The globs, files, folders and file lists in an option such as `train_files`, without their secrets."""
+    entries = []
+    for entry in map(str, [option] if isinstance(option, str | Path) else without_numpy(option) or []):
+        location = entry.removeprefix("!")
+        entries.append(entry.removesuffix(location) + credentials.strip(location))
+    return entries
 
 
 def wanted_features(features: str | Sequence[str] | Mapping[str, int] | None) -> Wanted:

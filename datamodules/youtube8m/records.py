@@ -61,9 +61,6 @@ class Layout(NamedTuple):
     def from_json(cls, saved: Sequence[Any]) -> "Layout":
         return cls(saved[0], {name: Feature(key, Form(form), width) for name, (key, form, width) in saved[1].items()})
 
-    def to_json(self) -> list[Any]:
-        return [self.id_key, {name: [key, int(form), width] for name, (key, form, width) in self.fields.items()}]
-
     @property
     def level(self) -> Level:
         return "frame" if all(feature.has_frames for feature in self.fields.values()) else "video"

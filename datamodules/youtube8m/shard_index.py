@@ -1,4 +1,4 @@
-"""The index of one shard: a table of each record's `offset` and `size`."""
+"""The index of one shard: a table of each record's `offset` and `size`, in a file that can be read at random."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -7,18 +7,32 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.datamodules.formats.text import open_file
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.files import Files, is_url
-from batchwell.datamodules.storage.shards import Shard
+from batchwell.datamodules.storage.shards import Shard, ShardFormats, stem_and_suffix
 from batchwell.datamodules.storage.table import Table, TableWriter
 from batchwell.datamodules.youtube8m.columns import BadRecord, Records
-from batchwell.datamodules.youtube8m.plain_copies import write_plain_copy
-from batchwell.datamodules.youtube8m.records import ALL_FRAMES, Layout, Wanted, examine_record
-from batchwell.datamodules.youtube8m.shards import is_pickle
-from batchwell.datamodules.youtube8m.tfrecord import HEADER_BYTES, compression_of, locate_records, verified_payload
+from batchwell.datamodules.youtube8m.paddle_videos import read_paddle_videos
+from batchwell.datamodules.youtube8m.records import ALL_FRAMES, Layout, Wanted, examine_record, serialize_video
+from batchwell.datamodules.youtube8m.tfrecord import (
+    HEADER_BYTES,
+    compression_of,
+    frame_record,
+    locate_records,
+    verified_payload,
+)
 
 INDEX_VERSION = 3
+
+_PICKLE_SUFFIXES = (".pkl", ".pickle")
+VIDEO_FORMATS = ShardFormats((".tfrecord", ".tfrecords", ".tfrec", *_PICKLE_SUFFIXES), ".tfrecord or .pkl")
+
+# Real features hardly compress, so a file that unpacks to more than both of these is no shard.
+_MAX_UNPACKED_RATIO = 20
+_MAX_UNPACKED_BYTES_ANYWAY = 64 << 20
+_UNPACKED_AT_ONCE = 1 << 14  # small, since the block that holds a cut is lost
 
 _WAYS_TO_UNPACK = {
     "GZIP": "Add .gz to its name, and it will be unpacked into the cache.",
@@ -35,7 +49,8 @@ class ShardIndex:
     def __init__(self, shard: Shard, storage: Files, cache_dir: Path, wanted: Wanted, *, skip_corrupt: bool) -> None:
         self.shard, self.storage, self.cache_dir = shard, storage, cache_dir
         self.wanted, self.skip_corrupt = wanted, skip_corrupt
-        self.is_converted = is_pickle(shard) or shard.compressed
+        self._is_pickle = stem_and_suffix(shard.location)[1] in _PICKLE_SUFFIXES
+        self.is_converted = self._is_pickle or shard.compressed
         self.is_cached = self.is_converted or is_url(shard.location) or shard.size >= _SMALL_SHARD_BYTES
         self._faults: list[str] = []
         self._just_built: Table | None = None  # spares the split's first join thousands of mappings
@@ -72,12 +87,39 @@ class ShardIndex:
         file, size = self.shard.location, self.shard.size
         if self.is_converted:
             copy = folder / _PLAIN_COPY
-            write_plain_copy(self.shard, self.storage, copy, self._on_damage)
+            self._write_plain_copy(copy)
             file, size = str(copy), copy.stat().st_size
         table, writer = self._scan(file, size), TableWriter(folder)
         writer.append(table.columns)
         writer.finish(table.facts, fingerprint=table.facts["digest"])
         self._just_built = table
+
+    def _write_plain_copy(self, target: Path) -> None:
+        with self.storage.local_copy(self.shard.location, self.shard.size, target.parent) as source:
+            blocks = self._unpacked(source)
+            if self._is_pickle:
+                data = b"".join(blocks) if self.shard.compressed else source.read_bytes()
+                blocks = (
+                    frame_record(serialize_video(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio}))
+                    for video in read_paddle_videos(data, self._on_damage)
+                )
+            with target.open("wb") as file:
+                file.writelines(blocks)
+
+    def _unpacked(self, source: Path) -> Iterator[bytes]:
+        limit, size = max(_MAX_UNPACKED_RATIO * self.shard.size, _MAX_UNPACKED_BYTES_ANYWAY), 0
+        try:
+            with open_file(source) as file:
+                while size <= limit and (block := file.read(_UNPACKED_AT_ONCE)):
+                    size += len(block)
+                    yield block
+        except ValueError as error:
+            self._on_damage(f"byte {size:,} of its plain copy: it cannot be unpacked ({error.__cause__})")
+        if size > limit:
+            raise ValueError(
+                f"{self.shard.location} unpacks to over {limit:,} bytes, which is the limit for a file of its size. "
+                "If it is a real shard, unpack it yourself."
+            )
 
     def _scan(self, file: str, file_size: int) -> Table:
         records = list(locate_records(partial(self.storage.read, file), file_size, partial(self._on_bad_header, file)))
@@ -90,7 +132,7 @@ class ShardIndex:
             except ValueError as fault:
                 self._on_bad_record(offset, str(fault))
                 continue
-            facts |= {"kind": kind, "layout": layout.to_json(), "digest": digest(first), "has_labels": has_labels}
+            facts |= {"kind": kind, "layout": layout, "digest": digest(first), "has_labels": has_labels}
             # Reading every payload of 1.5 TB takes hours, so that is done only where bad ones are to be left out.
             return _table(list(self._intact(file, records[number:], layout)) if self.skip_corrupt else records, facts)
         if not self._faults:

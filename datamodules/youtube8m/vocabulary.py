@@ -54,12 +54,15 @@ class Vocabulary(NamedTuple):
     num_classes: int
 
     def names(self) -> list[str] | None:
-        """The name of every class, or None without a vocabulary."""
+        """The name of every class, or None without a vocabulary. A class that has none is called `class N`."""
         with self._first_found() as path:
-            if self.given and not path:
-                location = locate(self.data_dir, self.given)
-                raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
-            return read_vocabulary(path, self.num_classes) if path else None
+            if path:
+                names = _read_classes(path, self.num_classes, needs_names=True)
+                return [names.get(number) or f"class {number}" for number in range(self.num_classes)]
+        if self.given:
+            location = locate(self.data_dir, self.given)
+            raise FileNotFoundError(f"There is no vocabulary {location}. A relative path starts from data_dir.")
+        return None
 
     def listed_classes(self, class_list: str) -> list[int] | None:
         """The numbers in the file `class_list`, else those in the vocabulary, or None without either."""
@@ -92,14 +95,8 @@ class Vocabulary(NamedTuple):
         yield None
 
 
-def read_vocabulary(path: Path, num_classes: int) -> list[str]:
-    """Each class's name, placed by the `Index` column. A class that has none is called `class N`."""
-    names = _read_classes(path, num_classes, needs_names=True)
-    return [names.get(number) or f"class {number}" for number in range(num_classes)]
-
-
 def _read_classes(path: Path, num_classes: int, *, needs_names: bool) -> dict[int, str]:
-    """The classes that a table lists, with any names."""
+    """The classes that a table lists in its `Index` column, with any names."""
     names: dict[int, str] = {}
     for line, row in read_table(path):
         if not names and ("index" not in row or (needs_names and row.keys().isdisjoint(_NAME_COLUMNS))):

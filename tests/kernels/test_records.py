@@ -114,8 +114,8 @@ def test_open_files_stay_under_half_the_limit_and_close_with_the_dataset(compile
     gc.collect()
     before = num_open_files()
     # The limit is on a descriptor's number, and earlier tests may have left some high ones open.
-    num_low = sum(int(name) < before + 10 for name in os.listdir("/proc/self/fd"))  # noqa: PTH208
-    monkeypatch.setattr(os, "sysconf", lambda name: 2 * (num_low + 10))
+    free = sorted({*range(before + 11)} - {*map(int, os.listdir("/proc/self/fd"))})  # noqa: PTH208
+    monkeypatch.setattr(os, "sysconf", lambda name: 2 * free[10])
     dataset = opened(many_shards[0]).train_dataset
     assert contents(dataset) == many_shards[1]
     assert before + 5 < num_open_files() <= before + 12

@@ -1,10 +1,11 @@
 """Small shards for the tests."""
 
+from collections import namedtuple
+
 import numpy as np
 
 from batchwell.datamodules import YouTube8MDataModule
 from batchwell.datamodules.youtube8m import records
-from batchwell.datamodules.youtube8m.paddle_videos import Video
 from batchwell.datamodules.youtube8m.tf_example import Record
 from batchwell.datamodules.youtube8m.tfrecord import frame_record
 from tests.support import helpers
@@ -13,9 +14,16 @@ from tests.support.helpers import ready
 GOLDEN = helpers.GOLDEN / "youtube8m"
 CLIP_TIMES = {"start_time_seconds": [30.0], "end_time_seconds": [40.0]}
 
+Video = namedtuple("Video", "id labels rgb audio")
+
+
+def payload(name, labels, features, lists=None):
+    """A record's contents, which may hold what `write_shards` refuses or has no way to write."""
+    return records.serialize_video(name, labels, features, lists)
+
 
 def serialize_video(video):
-    return records.serialize_video(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio})
+    return payload(video.id, video.labels, {"rgb": video.rgb, "audio": video.audio})
 
 
 def made_up_videos(count, *, prefix="v", level="frame", seed=0):
@@ -87,7 +95,7 @@ def served_ids(loader):
 
 
 def audioset_clip(name, labels, frames):
-    record = Record.FromString(records.serialize_video(name, labels, {"audio_embedding": frames}, CLIP_TIMES))
+    record = Record.FromString(payload(name, labels, {"audio_embedding": frames}, CLIP_TIMES))
     record.context.feature["video_id"].CopyFrom(record.context.feature["id"])
     del record.context.feature["id"]
     return record.SerializeToString(deterministic=True)  # the validation share goes by the bytes

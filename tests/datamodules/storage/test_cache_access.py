@@ -14,7 +14,6 @@ import pytest
 
 from batchwell.datamodules import BinarizedMNISTDataModule, CacheEntry, SlotDataModule, SpeechDataModule
 from batchwell.datamodules.speech import signal_table
-from batchwell.datamodules.storage.folders import spare_folders
 from tests.support.helpers import assert_same_batches, ready, write_json_lines
 from tests.support.image_files import write_mnist
 from tests.support.samples import SENTENCE_SLOTS, sentences
@@ -201,8 +200,9 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_private_spare(recordings,
 def test_the_temporary_folder_is_the_last_resort_unless_it_is_not_ours(caplog):
     Path("cache").touch()
     Path("home/batchwell").touch()
-    spare = spare_folders(Path("cache"))[-1]
-    assert built().is_relative_to(spare)
+    folder = built()
+    (spare,) = Path("tmp").absolute().iterdir()
+    assert folder.is_relative_to(spare)
     assert mode(spare) == 0o700
     assert f"derived files go to {spare}" in caplog.text
     with pytest.MonkeyPatch.context() as patch:

@@ -10,9 +10,9 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from batchwell.callbacks import ResultsWriter
+from batchwell.cli import main
 from batchwell.datamodules import BinarizedMNISTDataModule, YouTube8MDataModule
 from batchwell.datamodules.storage.credentials import Credentials
-from batchwell.datamodules.youtube8m.download import download_youtube8m
 from batchwell.models import VideoClassifier
 from batchwell.saving.redaction import HIDDEN
 from tests.support.helpers import assert_same_batches, quiet_trainer, ready
@@ -141,8 +141,9 @@ def test_a_mirror_gets_its_password_and_no_message_does(web, tmp_path, caplog, m
     web.secret = "another"
     with pytest.raises(FileNotFoundError, match=r"HTTP 401.*netrc") as failure:
         BinarizedMNISTDataModule("b", mirrors=[web.private]).prepare_data()
+    monkeypatch.setenv("BATCHWELL_TRACEBACK", "1")
     with pytest.raises(OSError, match=r"HTTP 401.*netrc") as caught:
-        download_youtube8m("got", mirror=web.private)
+        main(["download", "youtube8m", "got", f"--mirror={web.private}"])
     assert "Downloading http" in caplog.text
     assert PASSWORD not in whole_message(failure.value) + caplog.text + whole_message(caught.value)
 

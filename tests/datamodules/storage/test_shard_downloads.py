@@ -2,12 +2,12 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from batchwell.cli import main
-from batchwell.datamodules.youtube8m.download import download_youtube8m
 from tests.support.helpers import assert_same_batches
 from tests.support.shards import made_up_videos, opened, write_shard
 from tests.support.web import serve
@@ -17,9 +17,14 @@ FIRST = f"{SHARDS}/trainaa.tfrecord"
 NUMBERS = {"aa": 0, "ab": 1, "bA": 88, "99": 3843}
 
 
+def download(**options):
+    main(["download", "youtube8m", "got", *(f"--{name}={value}" for name, value in options.items())])
+
+
 @pytest.fixture
 def web(tmp_path, monkeypatch, waits):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("BATCHWELL_TRACEBACK", "1")
     root, files = tmp_path / "site", {}
     for code in NUMBERS:
         write_shard(
@@ -30,7 +35,7 @@ def web(tmp_path, monkeypatch, waits):
         server.root, server.plan, server.files = root, root / "2/download_plans/video_train.json", files
         server.plan.parent.mkdir()
         server.plan.write_text(json.dumps({"files": files}))
-        server.download = lambda **options: download_youtube8m("got", split="train", mirror=server.url, **options)
+        server.download = partial(download, split="train", mirror=server.url)
         yield server
 
 

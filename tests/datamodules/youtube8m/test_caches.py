@@ -45,6 +45,16 @@ def test_the_cache_is_shared_until_the_shards_are_closed(open_folder, closed, mo
     assert modes_after_opening("data") == {0o700}
 
 
+def test_only_the_entries_of_a_closed_folder_are_closed(open_folder):
+    for name in ("a/train0", "b/train1", "a/train2"):
+        write_packed(Path(f"data/{name}.tfrecord.gz"), made_up_videos(1, prefix=name))
+    opened("data", cache_dir="cache", train_files="*/train*")
+    Path("data/a").chmod(0o700)
+    opened("data", cache_dir="cache", train_files="*/train*")
+    entries = [manifest.parent for manifest in Path("cache/youtube8m-shards").rglob("manifest.json")]
+    assert sorted(stat.S_IMODE(entry.stat().st_mode) for entry in entries) == [0o700, 0o700, 0o755]
+
+
 def test_the_cache_of_shards_behind_a_url_is_private(open_folder):
     write_packed(Path("data/train0.tfrecord.gz"), made_up_videos(3))
     assert modes_after_opening(f"file://{Path('data').absolute()}") == {0o700}

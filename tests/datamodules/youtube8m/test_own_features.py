@@ -10,13 +10,12 @@ import torch
 
 from batchwell.callbacks import ResultsWriter
 from batchwell.datamodules import AudioSetDataModule, YouTube8MDataModule, YouTube8MSegmentsDataModule, write_shards
-from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.training.record import record_of
 from tests.release.cases_0_2 import OwnEncoder
 from tests.support import helpers
 from tests.support.helpers import quiet_trainer, ready
-from tests.support.shards import GOLDEN, audioset_clip, opened, write_shard
+from tests.support.shards import GOLDEN, audioset_clip, opened, payload, write_shard
 
 LENGTHS = [120, 301, 450]
 
@@ -69,7 +68,7 @@ def test_audioset_is_not_cut_at_youtube8ms_limit():
 
 def test_own_segments_keep_their_late_ratings():
     rating = {"segment_start_times": [350], "segment_labels": [1], "segment_scores": [1.0]}
-    write_shard(Path("validate0.tfrecord"), [serialize_video("a", [1], {"pose": np.ones((400, 4), np.uint8)}, rating)])
+    write_shard(Path("validate0.tfrecord"), [payload("a", [1], {"pose": np.ones((400, 4), np.uint8)}, rating)])
     with pytest.raises(ValueError, match="Set num_classes"):
         ready(YouTube8MSegmentsDataModule(".", features=["pose"], val_share=0), "fit")
     data = ready(YouTube8MSegmentsDataModule(".", features=["pose"], val_share=0, num_classes=2), "fit")

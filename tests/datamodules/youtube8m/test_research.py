@@ -14,7 +14,6 @@ from torch import nn
 from batchwell.callbacks import ResultsWriter
 from batchwell.cli import main
 from batchwell.datamodules import YouTube8MDataModule, write_shards
-from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import YouTube8MMetrics
 from batchwell.models.video.inputs import mix_examples
@@ -22,7 +21,7 @@ from batchwell.models.video.optimizer import RMSprop
 from batchwell.synthetic import write_youtube8m
 from tests.support.helpers import QUIET, indices, quiet_trainer
 from tests.support.jobs import assert_carries_on, train
-from tests.support.shards import made_up_videos, opened, served_ids, write_shard
+from tests.support.shards import made_up_videos, opened, payload, served_ids, write_shard
 
 SMALL = {"embedding_size": 4, "lstm_size": 3, "hidden_sizes": (8, 8), "num_clusters": 2, "num_groups": 2}
 
@@ -251,7 +250,7 @@ def test_the_ensemble_scores_the_mean_of_the_runs_probabilities(tmp_path, capsys
 def test_skip_corrupt_finds_nan_in_any_frame_and_val_share_does_not_shift(tmp_path):
     frames = np.zeros((3, 3, 2), np.float32)
     frames[1, 2, 0] = np.nan
-    write_shard(tmp_path / "train0.tfrecord", [serialize_video("v", [0], {"x": each}) for each in frames])
+    write_shard(tmp_path / "train0.tfrecord", [payload("v", [0], {"x": each}) for each in frames])
     with pytest.warns(UserWarning, match="holds NaN"):
         assert len(opened(tmp_path, features=["x"], num_classes=3, skip_corrupt=True).train_dataset) == 2
     with pytest.warns(UserWarning, match="holds NaN"), pytest.raises(ValueError, match="skipped record shifts"):

@@ -10,13 +10,12 @@ import torch
 from batchwell.callbacks import KaggleWriter
 from batchwell.cli import main
 from batchwell.datamodules import YouTube8MDataModule, YouTube8MSegmentsDataModule
-from batchwell.datamodules.youtube8m.records import serialize_video
 from batchwell.models import VideoClassifier
 from batchwell.models.metrics import SegmentMetrics
 from batchwell.models.metrics.ranking import ClassRanking, index_of, ranking_keys
 from batchwell.synthetic import write_youtube8m
 from tests.support.helpers import QUIET, quiet_trainer, read_json_lines, ready
-from tests.support.shards import GOLDEN, write_shard
+from tests.support.shards import GOLDEN, payload, write_shard
 
 
 def golden(stage, **options):
@@ -63,7 +62,7 @@ def test_the_class_list_gives_the_columns(tmp_path):
 def rated_video(starts, labels, scores):
     frames = {"rgb": np.zeros((7, 1024), np.uint8), "audio": np.zeros((7, 128), np.uint8)}
     lists = {"segment_start_times": starts, "segment_labels": labels, "segment_scores": scores}
-    return serialize_video("a", [1], frames, lists)
+    return payload("a", [1], frames, lists)
 
 
 def test_ratings_that_cannot_be_used_are_never_passed_over_in_silence(tmp_path):
