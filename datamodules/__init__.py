@@ -1,35 +1,33 @@
 """The datamodules, and what it takes to write another."""
 
 from batchwell.datamodules.base import BaseDataModule
-from batchwell.datamodules.images import (
-    BinarizedArrayDataModule,
-    BinarizedFashionMNISTDataModule,
-    BinarizedMNISTDataModule,
-    BinarizedOmniglotDataModule,
-    MNISTSampleDataModule,
-    StaticMNISTDataModule,
-    load_dataset_from_name,
-)
+from batchwell.datamodules.images.arrays import BinarizedArrayDataModule
+from batchwell.datamodules.images.by_name import load_dataset_from_name
+from batchwell.datamodules.images.fashion_mnist import BinarizedFashionMNISTDataModule
+from batchwell.datamodules.images.mnist import BinarizedMNISTDataModule
+from batchwell.datamodules.images.mnist_sample import MNISTSampleDataModule
+from batchwell.datamodules.images.omniglot import BinarizedOmniglotDataModule
+from batchwell.datamodules.images.static_mnist import StaticMNISTDataModule
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize, LengthBudget, Plan
 from batchwell.datamodules.loading.views import join_datasets
 from batchwell.datamodules.options import LoaderOptions, Split
-from batchwell.datamodules.slots import SlotDataModule
-from batchwell.datamodules.speech import AN4DataModule, FuelSpeechDataModule, SpeechDataModule
+from batchwell.datamodules.slots.datamodule import SlotDataModule
+from batchwell.datamodules.speech.an4 import AN4DataModule
+from batchwell.datamodules.speech.datamodule import SpeechDataModule
+from batchwell.datamodules.speech.fuel import FuelSpeechDataModule
 from batchwell.datamodules.statistics import Statistic
 from batchwell.datamodules.storage.arrays import ArrayWriter, MappedArray, gather_ragged
 from batchwell.datamodules.storage.cache import CacheEntry
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.storage.table import Table, write_table
-from batchwell.datamodules.timit import TIMITDataModule
-from batchwell.datamodules.youtube8m import (
-    AudioSetDataModule,
-    YouTube8MDataModule,
-    YouTube8MSegmentsDataModule,
-    write_shards,
-)
+from batchwell.datamodules.timit.datamodule import TIMITDataModule
+from batchwell.datamodules.youtube8m.audioset import AudioSetDataModule
+from batchwell.datamodules.youtube8m.datamodule import YouTube8MDataModule
+from batchwell.datamodules.youtube8m.segments import YouTube8MSegmentsDataModule
+from batchwell.datamodules.youtube8m.writer import write_shards
 
 __all__ = [
     "AN4DataModule",

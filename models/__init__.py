@@ -1,7 +1,6 @@
 """The reference models."""
 
 from batchwell.models import layers, metrics
-from batchwell.models.base import ReferenceModel
 from batchwell.models.images.conv_vae import ConvVAE
 from batchwell.models.images.latent import LatentModel
 from batchwell.models.images.vae import VAE
@@ -20,7 +19,6 @@ __all__ = [
     "FrameClassifier",
     "LatentModel",
     "PretrainedEncoder",
-    "ReferenceModel",
     "SequenceClassifier",
     "SpeechCTC",
     "VideoClassifier",

@@ -1,11 +1,22 @@
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = [
+    "",
+    ".callbacks",
+    ".datamodules",
+    ".decoding",
+    ".models",
+    ".models.layers",
+    ".models.metrics",
+    ".transforms",
+]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -29,3 +40,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_manual_shows_every_public_name(package):
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py"), ROOT / "README.md"]
+    words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    assert {*import_module(f"batchwell{package}").__all__} <= words

@@ -1,5 +1,1 @@
 """Any data that slots can describe."""
-
-from batchwell.datamodules.slots.datamodule import SlotDataModule
-
-__all__ = ["SlotDataModule"]

@@ -1,7 +1,7 @@
 """Layers that run on ragged and sparse batches."""
 
 from batchwell.models.layers.convolution import SequenceConv
-from batchwell.models.layers.lengths import RankTable, rank_table
+from batchwell.models.layers.lengths import rank_table
 from batchwell.models.layers.linear import MultiLinear, SparseLinear
 from batchwell.models.layers.lstm import SequenceLSTM
 from batchwell.models.layers.pooling import SequencePool, sequence_pool, sequence_softmax
@@ -9,22 +9,17 @@ from batchwell.models.layers.quaternion import QuaternionConv2d, QuaternionLinea
 from batchwell.models.layers.recurrence import scan
 from batchwell.models.layers.video_pooling import (
     AttentionCluster,
-    AttentionLSTM,
-    ClassAttention,
     MaskedBatchNorm,
     NeXtVLAD,
 )
 
 __all__ = [
     "AttentionCluster",
-    "AttentionLSTM",
-    "ClassAttention",
     "MaskedBatchNorm",
     "MultiLinear",
     "NeXtVLAD",
     "QuaternionConv2d",
     "QuaternionLinear",
-    "RankTable",
     "SequenceConv",
     "SequenceLSTM",
     "SequencePool",

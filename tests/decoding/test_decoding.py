@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp
 
-from batchwell.decoding import BeamSearch, force_align, forced_alignment, write_arpa
-from batchwell.decoding.forced_alignment import Token, timed_tokens
+from batchwell.decoding import BeamSearch, forced_alignment, write_arpa
+from batchwell.decoding.forced_alignment import Token, force_align, timed_tokens
 from batchwell.decoding.tuning import best_weights
 from batchwell.models import Alphabet
 

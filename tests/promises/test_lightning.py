@@ -24,7 +24,7 @@ from batchwell.datamodules import (
     YouTube8MDataModule,
 )
 from batchwell.models import VAE, SequenceClassifier, SpeechCTC, VideoClassifier
-from batchwell.models.metrics import MeanNLL
+from batchwell.models.metrics.latent import MeanNLL
 from batchwell.synthetic import write_timit
 from batchwell.transforms import Slot, Subsample
 from tests.support.helpers import GOLDEN, assert_same_batches, indices, quiet_trainer, ready, write_json_lines

@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from batchwell.cli import main
 from batchwell.datamodules import AudioSetDataModule
-from batchwell.models.layers import ClassAttention
+from batchwell.models.layers.video_pooling import ClassAttention
 from batchwell.models.metrics import AudioSetMetrics
 from tests.support.helpers import QUIET, ready
 from tests.support.shards import served_ids, write_audioset

@@ -9,7 +9,7 @@ from torch.distributions import Bernoulli, Normal
 
 from batchwell.datamodules import BinarizedArrayDataModule
 from batchwell.models import VAE
-from batchwell.models.metrics import ActiveUnits, MeanNLL
+from batchwell.models.metrics.latent import ActiveUnits, MeanNLL
 from tests.support.helpers import quiet_trainer, ready
 from tests.support.numbers import Numbers
 
