@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack, get_args
 
 import numpy as np
 import torch
@@ -97,6 +97,7 @@ class YouTube8MDataModule(BaseDataModule):
     ways_to_get_shards = (
         "batchwell download youtube8m DIR fetches some, and batchwell synthesize youtube8m DIR makes some up"
     )
+    removed_hooks: ClassVar[dict[str, str]] = {"dataset_name": "describe", "task": "describe"}
     _facts_class: type[VideoFacts] = YouTube8MFacts
     _dataset_class: type[ShardDataset] = VideoDataset
 
