@@ -9,9 +9,8 @@ from batchwell.datamodules.formats.delimited import is_table
 from batchwell.datamodules.formats.text import read_lines
 from batchwell.datamodules.speech.audio import Clip
 from batchwell.datamodules.speech.corpora import find_corpus
-from batchwell.datamodules.speech.listing import with_distinct_ids
 from batchwell.datamodules.speech.phone_sets import PHONES
-from batchwell.datamodules.speech.recording import Recording
+from batchwell.datamodules.speech.recording import Recording, with_distinct_ids
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 
 # Those that libsndfile cannot read are listed too, so that they are refused and not passed over.

@@ -17,7 +17,6 @@ from batchwell.datamodules.slots.collator import Collator
 from batchwell.datamodules.slots.dataset import SlotDataset
 from batchwell.datamodules.slots.sources import place_in, read_pieces
 from batchwell.datamodules.slots.symbols import Symbols
-from batchwell.datamodules.storage.columns import Column
 from batchwell.datamodules.storage.table import Table, TableWriter
 from batchwell.transforms.slot import Slot
 
@@ -46,9 +45,7 @@ class StoredDataset(SlotDataset):
         super().__init__(slots, {name: Symbols(**own) for name, own in table.facts.items()}, place_in(path))
         self._table, self.fingerprint, self.watched_files = table, table.fingerprint, [path]
         if length_slot is not None and length_slot in table.columns:
-            # A length counts items, so a sparse slot's last level, which lies within its items, is left out.
-            column, num_levels = table.columns[length_slot], slots[length_slot].levels or 1
-            self.lengths = Column("ragged", column.parts, column.levels[:num_levels]).lengths
+            self.lengths = table.columns[length_slot].lengths
 
     def __len__(self) -> int:
         return len(self._table)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, Unpack, cast, get_args
+from typing import Any, Unpack, get_args
 
 import numpy as np
 
@@ -13,14 +13,12 @@ from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.options import LoaderOptions, Split, only_loader_options
 from batchwell.datamodules.speech.audio import IncompleteCorpusError
-from batchwell.datamodules.speech.audio_source import AudioSource
+from batchwell.datamodules.speech.audio_source import AudioSource, listing_entry, write_listing
 from batchwell.datamodules.speech.base import BaseSpeechDataModule, ClosingRule, Normalize
 from batchwell.datamodules.speech.cache import StoredSplit
-from batchwell.datamodules.speech.corpora import Corpus
-from batchwell.datamodules.speech.dataset import SpeechDataset
+from batchwell.datamodules.speech.dataset import SpeechDataset, WaveformDataset
 from batchwell.datamodules.speech.front_end import Features, FrontEnd
-from batchwell.datamodules.speech.listing import listing_entry, write_listing
-from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
+from batchwell.datamodules.speech.recording import Corpus
 from batchwell.datamodules.speech.speed import ChooseSpeed, checked_speeds
 from batchwell.datamodules.storage.table import Table
 from batchwell.errors.arguments import one_of
@@ -54,8 +52,6 @@ class AudioDataModule(BaseSpeechDataModule):
             their speaker within their split.
         pad: Whether to pad. Otherwise sequences are `Ragged`.
     """
-
-    gives_speakers = True
 
     def __init__(
         self,
@@ -131,15 +127,11 @@ class AudioDataModule(BaseSpeechDataModule):
 
     def make_dataset(self, split: Split, stored: StoredSplit, *, padded: bool) -> SpeechDataset:
         is_perturbed = split == "train" and bool(self.speed_perturbation)
-        dataset = SpeechDataset(
-            stored,
-            Waveforms(stored.signals, cast(AudioSource, stored.source))
-            if self.front_end.gives_waveform
-            else CachedFeatures(stored.signals, stored.at_speeds),
-            alignments=self.alignments,
-            speakers=self.gives_speakers,
-            padded=padded and not is_perturbed,
-        )
+        dataset: SpeechDataset
+        if self.front_end.gives_waveform:
+            dataset = WaveformDataset(stored, alignments=self.alignments, speakers=self.gives_speakers)
+        else:
+            dataset = super().make_dataset(split, stored, padded=padded and not is_perturbed)
         if is_perturbed:  # planned at the slowest speed, a batch keeps to the budget whatever is drawn
             dataset.lengths = self._frames_at_speeds(stored).max(0)
         return dataset
@@ -149,7 +141,7 @@ class AudioDataModule(BaseSpeechDataModule):
         if split != "train" or not self.speed_perturbation:
             return steps
         dataset = self._speech(split)
-        choose = ChooseSpeed(dataset.signals, self.speed_perturbation, self._frames_at_speeds(dataset.stored))
+        choose = ChooseSpeed(dataset, self.speed_perturbation, self._frames_at_speeds(dataset.stored))
         return steps._replace(before=[choose])
 
     def describe(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
-"""A split whose signals come from audio files, and whose transcripts from text."""
+"""A split of audio files. Its recordings are listed in the cache, which spares later starts the parsing and memory."""
 
+import json
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,42 @@ import numpy as np
 from crc32c import crc32c
 
 from batchwell.datamodules.loading.dataset import Indices
-from batchwell.datamodules.speech.audio import clip_seconds, read_clip
+from batchwell.datamodules.loading.digests import digest
+from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError, clip_seconds, read_clip
 from batchwell.datamodules.speech.front_end import FrontEnd
-from batchwell.datamodules.speech.listing import audio_version, listing_origins, read_recordings
-from batchwell.datamodules.speech.recording import Recording
+from batchwell.datamodules.speech.recording import EXAMPLE, Alignment, Corpus, Recording, with_distinct_ids
 from batchwell.datamodules.speech.source import Signal, Source, Transcript
-from batchwell.datamodules.storage.table import Table
+from batchwell.datamodules.storage.cache import CacheEntry
+from batchwell.datamodules.storage.stamps import stamp_of
+from batchwell.datamodules.storage.table import Table, TableWriter
 from batchwell.spelling import TextNormalization, Units, normalize_text, split_symbols
 
+VERSION = 2
+_BLOCK_RECORDINGS = 1024
 _LONGEST_UNLABELLED_END_S = 1  # the longest in NLTK's sample of TIMIT is 0.18 s
 _LEFT_OUT = np.empty((0, 0), np.float32)
+
+
+def listing_entry(cache_dir: Path, corpora: Sequence[Corpus], *, needs_text: bool) -> CacheEntry:
+    """The entry that `write_listing` fills."""
+    files = [file for corpus in corpora for file in corpus.files]
+    options = [[corpus.options for corpus in corpora], needs_text]
+    origins = partial(_listed_in, corpora)
+    return CacheEntry(cache_dir, "speech/listings", version=VERSION, sources=files, options=options, origins=origins)
+
+
+def write_listing(corpora: Sequence[Corpus], name: str, folder: Path) -> None:
+    """Writes the corpora, one after another, as a table whose fingerprint is the `name` of its entry."""
+    recordings: list[Recording] = []
+    for corpus in corpora:
+        if not (listed := list(corpus.read())):
+            raise ValueError(f"{corpus.name} lists no recordings. Expected entries such as {EXAMPLE}.")
+        recordings += listed
+    recordings, writer = with_distinct_ids(recordings), TableWriter(folder)
+    for start in range(0, len(recordings), _BLOCK_RECORDINGS):
+        block = recordings[start : start + _BLOCK_RECORDINGS]
+        writer.append({"recording": [*map(json.dumps, block)], "file": [each.clip.path for each in block]})
+    writer.finish({"clips": _clips_digest(recordings), "listed_in": _listed_in(corpora)}, fingerprint=name)
 
 
 @dataclass
@@ -36,28 +65,49 @@ class AudioSource(Source):
     def __len__(self) -> int:
         return len(self.listing)
 
+    def recordings(self, rows: Indices | range) -> Iterator[Recording]:
+        """Parses some rows of the listing."""
+        for start in range(0, len(rows), _BLOCK_RECORDINGS):
+            for line in self.listing.columns["recording"].read(np.asarray(rows[start : start + _BLOCK_RECORDINGS])):
+                name, clip, *others, alignment = json.loads(line)
+                yield Recording._make([name, Clip(*clip), *others, Alignment(*alignment) if alignment else None])
+
     def signal_version(self, rows: range | None = None) -> Any:
-        return [audio_version(self.listing, rows), self.front_end.options, self.min_seconds, self.max_seconds]
+        if rows is None:
+            clips, files = self.listing.facts["clips"], self._audio_files()
+        else:
+            recordings = list(self.recordings(rows))
+            clips, files = _clips_digest(recordings), [recording.clip.path for recording in recordings]
+        try:
+            stamps = np.fromiter(map(stamp_of, map(os.stat, files)), (np.int64, 3))
+        except FileNotFoundError as error:
+            place = next(each.place for each in self.recordings(range(len(self))) if each.clip.path == error.filename)
+            raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
+        return [digest(clips.encode(), stamps), self.front_end.options, self.min_seconds, self.max_seconds]
 
     def transcript_version(self) -> Any:
         return [self.listing.fingerprint, self.units, self.text_normalization]
 
     def origins(self) -> list[str]:
-        return listing_origins(self.listing)
+        listed_in = self.listing.facts["listed_in"]
+        return [*listed_in, *self._audio_files()] if listed_in else []
 
     def locate(self, symbol: str) -> str | None:
-        return next((each.place for each in read_recordings(self.listing) if symbol in self._symbols(each)), None)
+        return next((each.place for each in self.recordings(range(len(self))) if symbol in self._symbols(each)), None)
 
     def signals(self, rows: range, speed: float) -> Iterator[Signal]:
-        for recording in read_recordings(self.listing, np.array(rows)):
+        for recording in self.recordings(rows):
             try:
                 yield self._signal(recording, speed)
             except ValueError as error:
                 raise ValueError(f"{recording.place}: {error}") from error
 
     def transcripts(self, rows: Indices, num_samples: Sequence[int]) -> Iterator[Transcript]:
-        for recording, length in zip(read_recordings(self.listing, rows), num_samples, strict=True):
+        for recording, length in zip(self.recordings(rows), num_samples, strict=True):
             yield Transcript(recording.id, self._symbols(recording), self._frame_positions(recording, length))
+
+    def _audio_files(self) -> list[str]:
+        return list(dict.fromkeys(self.listing.columns["file"].texts()))
 
     def _symbols(self, recording: Recording) -> list[str]:
         return split_symbols(normalize_text(recording.text or "", self.text_normalization), self.units)
@@ -100,3 +150,13 @@ class AudioSource(Source):
         if self.max_seconds is not None and seconds > self.max_seconds:
             return f"more audio than max_seconds={self.max_seconds:g}"
         return None
+
+
+def _listed_in(corpora: Sequence[Corpus]) -> list[str]:
+    if not all(corpus.files for corpus in corpora):  # some are listed in memory
+        return []
+    return [os.path.realpath(file) for corpus in corpora for file in corpus.files]
+
+
+def _clips_digest(recordings: Sequence[Recording]) -> str:
+    return digest(json.dumps([(each.clip, each.speaker, each.alignment is None) for each in recordings]).encode())

@@ -21,10 +21,10 @@ from batchwell.datamodules.speech.front_end import record_steps
 from batchwell.datamodules.speech.normalization import Normalization, Statistics
 from batchwell.datamodules.speech.phone_sets import PhoneSet, fold
 from batchwell.datamodules.speech.picture import draw_utterances
-from batchwell.datamodules.speech.signals import CachedFeatures
 from batchwell.datamodules.speech.source import UNALIGNED, Source
 from batchwell.datamodules.statistics import Name, Statistic
 from batchwell.errors.arguments import one_of, whole_number
+from batchwell.errors.changes import describe_changes
 from batchwell.spelling import TextNormalization, Units
 from batchwell.transforms.alignment import PadAlignment
 from batchwell.transforms.compose import Transform
@@ -48,6 +48,7 @@ class BaseSpeechDataModule(BaseDataModule):
         feature_options: What decides the features; a checkpoint is refused if its own differ.
         phone_set: The TIMIT phone set that labels are folded to, or None to keep the corpus's symbols.
         units: What a label stands for.
+        gives_speakers: Whether batches hold `speaker`, if any is known.
         text_normalization: What is done to a transcript before it is split into units.
     """
 
@@ -55,6 +56,7 @@ class BaseSpeechDataModule(BaseDataModule):
     phone_set: PhoneSet | None = None
     units: Units = "symbols"
     text_normalization: TextNormalization = "verbatim"
+    gives_speakers = True
     scored_fields = ("phonemes", "text")
     removed_hooks: ClassVar[dict[str, str]] = {
         "describe_protocol": "describe",
@@ -103,8 +105,7 @@ class BaseSpeechDataModule(BaseDataModule):
 
     def make_dataset(self, split: Split, stored: StoredSplit, *, padded: bool) -> SpeechDataset:
         """The dataset of an open split."""
-        features = CachedFeatures(stored.signals, stored.at_speeds)
-        return SpeechDataset(stored, features, alignments=self.alignments, speakers=False, padded=padded)
+        return SpeechDataset(stored, alignments=self.alignments, speakers=self.gives_speakers, padded=padded)
 
     def scored_as(self) -> list[str | None]:
         """The symbol that each of `phones` is scored as: TIMIT's are folded to 39, others stay."""
@@ -178,9 +179,8 @@ class BaseSpeechDataModule(BaseDataModule):
         own = {**self._all_feature_options(), **self._text_options()}
         if spec["phone_set"] and self.phone_set:
             saved["phone_set"], own["phone_set"] = spec["phone_set"], self.phone_set
-        if changed := [name for name in {**saved, **own} if saved.get(name) != own.get(name)]:
-            there, here = (", ".join(f"{name}={side.get(name)}" for name in changed) for side in (saved, own))
-            raise ValueError(f"The checkpoint was trained on data with {there}, but this has {here}. Use its options.")
+        if changes := describe_changes(saved, own):
+            raise ValueError(f"The checkpoint was trained on other data: {changes}. Use its options.")
         self._saved_scored_as = spec["scored_as"]
 
     def steps(self, split: Split) -> Steps:

@@ -1,46 +1,37 @@
 """Readers of corpora as they are distributed: manifests, tables, Kaldi and LibriSpeech folders, and lists of dicts."""
 
+import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple
+from numbers import Real
+from pathlib import Path, PurePath
+from typing import Any
 
 from batchwell.datamodules.formats.delimited import is_table, read_table
 from batchwell.datamodules.formats.text import read_json_lines, read_lines
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.speech.audio import Clip, IncompleteCorpusError
-from batchwell.datamodules.speech.recording import (
-    EXAMPLE,
-    Recording,
-    find_audio,
-    known_fields,
-    make_clip,
-    parse_entry,
-)
+from batchwell.datamodules.speech.recording import EXAMPLE, Corpus, Recording
 
 Part = Path | list[Mapping[str, Any]]
 
 _KALDI_FILES = ("wav.scp", "segments", "text", "utt2spk")
 _AUDIO_NAME = re.compile(r"\.(?:flac|mp3|ogg|opus|sph|wav)\b", re.IGNORECASE)
 
-
-class Corpus(NamedTuple):
-    """Recordings that have been found but not read.
-
-    Attributes:
-        name: What to call them in a message.
-        files: The files that list them.
-        options: All else that decides them, as JSON values.
-        read: Makes them.
-    """
-
-    name: str
-    files: list[Path]
-    options: Any
-    read: Callable[[], Iterator[Recording]]
+# Each field's names, by preference: ours and NeMo's, then those of Common Voice, SpeechBrain and Hugging Face.
+_NAMES = {
+    "audio": ("audio_filepath", "audio", "wav", "path", "file"),
+    "text": ("text", "transcript", "transcription", "sentence", "wrd", "words"),
+    "speaker": ("speaker", "speaker_id", "spk_id", "client_id"),
+    "channel": ("channel", "channel_selector"),
+    **{name: (name,) for name in ("id", "offset", "duration", "start", "end", "stop")},
+}
+_FIELD_OF_NAME = {name: (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names)}
+_MAX_TIME = 1e12
 
 
 def parts_of(split: str, given: object) -> list[Part]:
@@ -69,11 +60,12 @@ def find_corpus(part: Part, name: str, audio_dir: Path | None, *, needs_text: bo
         return list(dict.fromkeys(folder.absolute() for folder in ([audio_dir] if audio_dir else usual)))
 
     if isinstance(part, list):
-        roots, contents = folders(Path()), _digest_of_dicts(part)
-        return Corpus(name, [], [name, contents, repr(roots)], partial(_read_dicts, part, name, roots, needs_text))
+        roots, fields = folders(Path()), [_known_fields(each) if isinstance(each, Mapping) else None for each in part]
+        read = partial(_read_entries, part, name, roots, needs_text)
+        return Corpus(name, [], [name, digest(ascii(fields).encode()), repr(roots)], read)
     if part.is_file():
-        roots = folders(part.parent, *[part.parent / "clips"] * is_table(part))
-        files, read = [part], partial(_read_table if is_table(part) else _read_manifest, part, roots, needs_text)
+        roots = folders(part.parent, part.parent / "clips") if is_table(part) else folders(part.parent)
+        files, read = [part], partial(_read_entries, part, name, roots, needs_text)
     elif (part / "wav.scp").is_file():
         roots = folders(Path(), part.resolve().parent.parent)  # a recipe runs two levels above data/train
         files = [part / file for file in _KALDI_FILES if (part / file).exists()]
@@ -85,34 +77,30 @@ def find_corpus(part: Part, name: str, audio_dir: Path | None, *, needs_text: bo
     return Corpus(str(part), files, [str(part), repr(roots)], read)
 
 
-def _digest_of_dicts(entries: Sequence[Any]) -> str:
-    known = [known_fields(entry) if isinstance(entry, Mapping) else None for entry in entries]
-    return digest(ascii(known).encode())
+def _read_entries(part: Part, name: str, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
+    """Reads a list of dicts, a table or a manifest."""
+    entries: Iterator[tuple[int, Any]]
+    if isinstance(part, list):
+        place, entries = f"{name}, item", enumerate(part)
+    else:
+        place, entries = f"{part}, line", _table_rows(part) if is_table(part) else read_json_lines(part)
+    for number, entry in entries:
+        yield _parse_entry(entry, f"{place} {number}", folders, needs_text=needs_text)
 
 
-def _read_dicts(entries: Sequence[Any], name: str, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
-    for number, entry in enumerate(entries):
-        yield parse_entry(entry, f"{name}, item {number}", folders, needs_text=needs_text)
-
-
-def _read_manifest(path: Path, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
-    for number, entry in read_json_lines(path):
-        yield parse_entry(entry, f"{path}, line {number}", folders, needs_text=needs_text)
-
-
-def _read_table(path: Path, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
+def _table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     for number, row in read_table(path, unquoted_column="client_id"):  # Common Voice quotes nothing
         if any("\n" in cell and _AUDIO_NAME.search(cell) for cell in row.values()):
             raise ValueError(
                 f"{path}, line {number}: a quotation mark joins this row to the next. In CSV, write it twice and put "
                 "marks around the whole cell."
             )
-        yield parse_entry(row, f"{path}, line {number}", folders, needs_text=needs_text)
+        yield number, row
 
 
 def _read_kaldi(folder: Path, folders: list[Path], needs_text: bool) -> Iterator[Recording]:
     scripts, segments, texts, speakers = (_keyed_lines(folder / name) for name in _KALDI_FILES)
-    audio = {name: find_audio(written, folders, place) for name, (written, place) in scripts.items()}
+    audio = {name: _find_audio(written, folders, place) for name, (written, place) in scripts.items()}
     listed, list_name = (segments, "segments") if (folder / "segments").exists() else (scripts, "wav.scp")
     if lone := next((name for name in texts if name not in listed), None):
         raise IncompleteCorpusError(f"{texts[lone][1]}: {lone!r} is not in {list_name}. Add it, or remove this line.")
@@ -128,7 +116,7 @@ def _kaldi_segment(line: str, audio: Mapping[str, str], place: str) -> Clip:
         raise ValueError(f"{place}: expected 'UTTERANCE RECORDING START END', but the id is followed by {line!r:.80}.")
     if words[0] not in audio:
         raise IncompleteCorpusError(f"{place}: the recording {words[0]!r} is not in wav.scp. Add it.")
-    return make_clip(audio[words[0]], dict(zip(("start", "end", "channel"), words[1:], strict=False)), place)
+    return _make_clip(audio[words[0]], dict(zip(("start", "end", "channel"), words[1:], strict=False)), place)
 
 
 def _keyed_lines(path: Path) -> dict[str, tuple[str, str]]:
@@ -176,3 +164,93 @@ def _read_librispeech(transcripts: list[Path]) -> Iterator[Recording]:
 
 def _audio_in(chapter: Path) -> dict[str, str]:
     return {path.stem: str(path) for ending in ("wav", "flac") for path in chapter.glob(f"[!.]*.{ending}")}
+
+
+def _known_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that make a recording, by our names. As in exported tables, null, NaN or a blank means none."""
+    found = sorted((*_FIELD_OF_NAME[name], value) for name, value in entry.items() if name in _FIELD_OF_NAME)
+    fields = {field: value for field, _, value in reversed(found) if not _is_absent(value)}
+    if any(field == "text" and isinstance(value, str) for field, _, value in found):
+        fields.setdefault("text", "")  # nothing is said
+    if "wav" in entry and not fields.keys() & {"offset", "start"}:
+        fields.pop("duration", None)  # SpeechBrain only sorts by it
+    return fields
+
+
+def _parse_entry(entry: Any, place: str, folders: Sequence[Path], *, needs_text: bool) -> Recording:
+    """Checks a line of a manifest, a row of a table or a dict. Relative paths start from one of `folders`."""
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"{place}: expected an object such as {EXAMPLE}, but got a {type(entry).__name__}.")
+    fields = _known_fields(entry)
+    for field in ("audio", "text") if needs_text else ("audio",):
+        if not isinstance(value := fields.get(field), str | PurePath):
+            found = f"the keys are {list(entry)!r:.200}" if value is None else f"it is {value!r:.80}"
+            raise ValueError(f"{place}: expected the string {_NAMES[field][0]!r}, as in {EXAMPLE}, but {found}.")
+    written, text = str(fields["audio"]).strip(), fields.get("text")
+    clip = _make_clip(_find_audio(written, folders, place), fields, place)
+    own_id = str(fields.get("id", ""))
+    name = own_id or (f"{written}@{clip.offset:g}" if clip.offset else written)
+    speaker = str(fields.get("speaker", "")).strip()
+    return Recording(name, clip, text if isinstance(text, str) else None, speaker, place, bool(own_id))
+
+
+def _make_clip(path: str, fields: Mapping[str, Any], place: str) -> Clip:
+    """The part of a file that the fields name. Times are seconds, except that `start` and `stop` count samples."""
+    offset, start, duration, end, stop, channel = (
+        _number(fields, name, place) for name in ("offset", "start", "duration", "end", "stop", "channel")
+    )
+    if stop is not None:
+        if stop % 1 or (start or 0) % 1:
+            raise ValueError(f"{place}: start and stop count samples, but got {start} and {stop}. For seconds use end.")
+        end, duration = None if stop == (start or 0) else stop, None  # SpeechBrain reads to the end if they are equal
+    if offset is not None and start is not None and offset != start:
+        raise ValueError(f"{place}: offset is {offset:g}, but start is {start:g}. Remove one of them.")
+    offset = start if offset is None else offset
+    if end is not None:
+        offset = offset or 0
+        if end <= offset:
+            raise ValueError(f"{place}: it ends at {end:g}, which is not after its start at {offset:g}.")
+        if duration and abs(duration - (end - offset)) > 0.1:
+            raise ValueError(f"{place}: it runs from {offset:g} to {end:g}, but duration is {duration:g}. Remove one.")
+        duration = round(end - offset, 9)
+    # As in NeMo, a duration of 0 means the rest of the file.
+    return Clip(path, offset, duration or None, None if channel is None else int(channel), stop is not None)
+
+
+def _find_audio(written: str, folders: Sequence[Path], place: str) -> str:
+    """The absolute path of an audio file, as a listing wrote it."""
+    if written.endswith("|"):
+        raise ValueError(
+            f"{place}: {written!r:.200} is a command, and batchwell runs nothing from a data file. Name the audio file "
+            "itself, as WAV, FLAC, MP3 and SPHERE are read at any rate, or run the command once and name its output."
+        )
+    name = written.removeprefix("$data_root").lstrip("/\\") if written.startswith("$data_root") else written
+    for folder in folders:
+        # Unlike Path's methods, these do not raise on a name that no file could have.
+        for spelling in (name, name.replace("\\", "/")):
+            if os.path.isfile(path := os.path.join(folder, os.path.expanduser(spelling))):  # noqa: PTH111, PTH113, PTH118
+                return path
+    raise IncompleteCorpusError(
+        f"{place}: there is no audio file {written!r:.400}. Relative paths start from "
+        f"{' or '.join(map(str, folders))}; audio_dir names another folder."
+    )
+
+
+def _number(fields: Mapping[str, Any], name: str, place: str) -> float | None:
+    value = fields.get(name)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
+    if value is None or (name == "end" and value == -1):  # Kaldi's way to say the file's end
+        return None
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value < _MAX_TIME
+    if not is_number or (name == "channel" and value % 1):
+        kind = "a whole number from 0" if name == "channel" else "a number from 0, such as 1.5"
+        raise ValueError(f"{place}: expected {name!r} to be {kind}, but got {fields[name]!r:.80}.")
+    return float(value)
+
+
+def _is_absent(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))

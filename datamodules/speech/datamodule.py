@@ -5,8 +5,9 @@ from typing import Any
 
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
-from batchwell.datamodules.speech.corpora import Corpus, Part, find_corpus, parts_of
+from batchwell.datamodules.speech.corpora import Part, find_corpus, parts_of
 from batchwell.datamodules.speech.dataset import SpeechDataset
+from batchwell.datamodules.speech.recording import Corpus
 from batchwell.scores.facts.speech import CorpusFacts
 
 Recordings = str | Path | list[Any] | None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,20 +14,20 @@ from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.offsets import Offsets, array_offsets, gather_rows
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices
 from batchwell.datamodules.loading.keys import Keys, content_keys
+from batchwell.datamodules.speech.audio import read_clip
+from batchwell.datamodules.speech.audio_source import AudioSource
 from batchwell.datamodules.speech.cache import StoredSplit
-from batchwell.datamodules.speech.normalization import Statistics
-from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
-from batchwell.datamodules.storage.columns import Column, Padded
+from batchwell.datamodules.speech.normalization import Statistics, rescaling
+from batchwell.datamodules.storage.columns import Column
 from batchwell.spelling import Units, join_symbols
 from batchwell.transforms.pad import IGNORED_LABEL
 
 
 class SpeechDataset(BatchDataset):
-    """Examples of `features` `[T, D]` or `waveform` `[S]`, `phonemes` `[L]`, `id` and the optional fields.
+    """Examples of `features` `[T, D]`, `phonemes` `[L]`, `id` and the optional fields.
 
     Args:
         stored: The cached split.
-        signals: What reads its sound.
         alignments: Whether to give `frame_labels` and `alignment` `[T]`: each frame's label, and its position.
         speakers: Whether to give `speaker`, if any is known.
         padded: Whether `batch` may pad as it gathers, which saves the second copy that `Pad` would make.
@@ -38,19 +38,11 @@ class SpeechDataset(BatchDataset):
     """
 
     lengths: Indices
+    sound_field = "features"
 
-    def __init__(
-        self,
-        stored: StoredSplit,
-        signals: CachedFeatures | Waveforms,
-        *,
-        alignments: bool,
-        speakers: bool,
-        padded: bool,
-    ) -> None:
-        self.stored, self.signals, self.alignments = stored, signals, alignments
-        self.padded = padded and isinstance(signals, CachedFeatures)
-        self.read_ahead = 2 if isinstance(signals, Waveforms) or torch.get_num_threads() > 1 else 0
+    def __init__(self, stored: StoredSplit, *, alignments: bool, speakers: bool, padded: bool = False) -> None:
+        self.stored, self.alignments, self.padded = stored, alignments, padded
+        self.read_ahead = 2 if self.sound_field == "waveform" or torch.get_num_threads() > 1 else 0
         self.lengths = stored.signals.columns["features"].lengths
         self.fingerprint = stored.transcripts.fingerprint
         self.watched_files = [*stored.signals.watched_files, *stored.transcripts.watched_files]
@@ -63,7 +55,7 @@ class SpeechDataset(BatchDataset):
     def configure(self, labels: Mapping[str, int | None], statistics: Statistics | None, text: Units | None) -> None:
         """Sets the label of each of `symbols`, or None to drop it; the statistics; and the units of any `text`."""
         self._text_units = text
-        self.signals.normalize_by(statistics)
+        self._rescaling = rescaling(self.stored.signals.facts["applied"], statistics)  # all speeds are stored alike
         numbers = [IGNORED_LABEL if labels[symbol] is None else labels[symbol] for symbol in self.symbols]
         self._label_of_symbol = np.array([*numbers, 0], np.int64)  # the last is for padding
         self._kept = stored = self._columns["labels"]
@@ -97,7 +89,7 @@ class SpeechDataset(BatchDataset):
     def read(self, indices: Indices) -> Batch:
         kept, offsets = _gather(self._kept, indices)
         fields = {
-            self.signals.field: self.signals.read(indices),
+            self.sound_field: self.read_sound(indices),
             "phonemes": Ragged(torch.from_numpy(self._label_of_symbol.take(kept)), offsets),
         }
         if self.alignments:
@@ -109,19 +101,28 @@ class SpeechDataset(BatchDataset):
     def batch(self, indices: Indices) -> Batch:
         if not self.padded:
             return super().batch(indices)
-        assert isinstance(self.signals, CachedFeatures)
-        fields = {
-            "features": self.signals.read_padded(indices),
-            "phonemes": _look_up(self._label_of_symbol, *_gather_padded(self._kept, indices)),
-        }
+        features, lengths = self._columns["features"].read_padded(indices, self._rescaling)
+        is_frame = np.arange(features.shape[1]) < lengths[:, None]
+        kept, counts, is_label = _gather_padded(self._kept, indices)
+        batch: Batch = {"features": features, "phonemes": torch.from_numpy(self._label_of_symbol.take(kept))}
+        sizes = {"features": (lengths, is_frame), "phonemes": (counts, is_label)}
         if self.alignments:
-            frames = _gather_padded(self._columns["label_of_frame"], indices)
-            fields |= {name: _look_up(lookup, *frames) for name, lookup in self._framewise.items()}
-        batch: Batch = {name: field.values for name, field in fields.items()}
-        batch |= {**self._strings(indices), "index": torch.from_numpy(indices.astype(np.int64))}
-        for name, field in fields.items():
-            batch[f"{name}_lengths"], batch[f"{name}_mask"] = field.lengths, field.mask
+            frames, _, _ = _gather_padded(self._columns["label_of_frame"], indices)
+            for name, lookup in self._framewise.items():
+                batch[name], sizes[name] = torch.from_numpy(lookup.take(frames)), (lengths.copy(), is_frame.copy())
+        batch |= self._strings(indices)
+        batch["index"] = torch.from_numpy(indices.astype(np.int64))
+        for name, (own_lengths, mask) in sizes.items():
+            batch[f"{name}_lengths"], batch[f"{name}_mask"] = torch.from_numpy(own_lengths), torch.from_numpy(mask)
         return batch
+
+    def read_sound(self, indices: Indices) -> Ragged:
+        """The values of `sound_field`."""
+        return cast(Ragged, self._columns["features"].read(indices, self._rescaling))
+
+    def at_speed(self, speed: float, indices: Indices, plain: list[Tensor]) -> list[Tensor]:
+        """The sound of some utterances at another speed. `plain` is what `read_sound` gave for them."""
+        return list(self.stored.at_speeds[speed].columns["features"].read(indices, self._rescaling).to_list())
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         example = super().__getitem__(index)
@@ -134,7 +135,7 @@ class SpeechDataset(BatchDataset):
 
     def speakers(self, indices: Indices | Sequence[int]) -> list[str]:
         """Who speaks these utterances, or "", whether or not batches say so."""
-        return list(self._speakers[self._columns["speaker"].values[indices]])
+        return list(self._speakers.take(self._columns["speaker"].values.take(indices)).tolist())
 
     def positions(self, index: int) -> Tensor:
         """The label position of each frame of one aligned utterance, whether or not batches hold alignments."""
@@ -152,6 +153,29 @@ class SpeechDataset(BatchDataset):
         return fields
 
 
+class WaveformDataset(SpeechDataset):
+    """Gives `waveform` `[S]` in place of `features`. Each batch is decoded, so that the corpus is on disk only once."""
+
+    sound_field = "waveform"
+
+    def read_sound(self, indices: Indices) -> Ragged:
+        source, counts = cast(AudioSource, self.stored.source), self._columns["num_samples"].values[indices]
+        recordings, sounds = source.recordings(self._columns["row"].values[indices]), []
+        for recording, count in zip(recordings, counts.tolist(), strict=True):
+            samples, _ = read_clip(recording.clip, source.front_end.sample_rate)
+            if len(samples) != count:
+                raise ValueError(
+                    f"{recording.place}: {recording.clip.path} gives {len(samples):,} samples, and gave {count:,} "
+                    "when the data was prepared. Call prepare_data() and setup() again."
+                )
+            sounds.append(samples.clip(-1, 1, out=samples))
+        return Ragged(torch.from_numpy(np.concatenate(sounds)), (torch.from_numpy(array_offsets(counts)),))
+
+    def at_speed(self, speed: float, indices: Indices, plain: list[Tensor]) -> list[Tensor]:
+        front_end = cast(AudioSource, self.stored.source).front_end
+        return [torch.from_numpy(front_end.at_speed(each.numpy(), speed).clip(-1, 1)) for each in plain]
+
+
 def _gather(labels: Column, indices: Indices) -> tuple[Indices, Offsets]:
     """For labels, which are few and have yet to be looked up, NumPy is quicker than the kernel of `Column.read`."""
     rows, offsets = gather_rows(labels.levels, indices)
@@ -166,7 +190,3 @@ def _gather_padded(labels: Column, indices: Indices) -> tuple[Indices, Indices, 
     rows = starts[:, None] + np.arange(lengths.max())
     mask = rows < stops[:, None]
     return np.where(mask, labels.values.take(rows, mode="clip"), -1), lengths, mask
-
-
-def _look_up(lookup: Indices, places: Indices, lengths: Indices, mask: NDArray[np.bool_]) -> Padded:
-    return Padded(*map(torch.from_numpy, (lookup.take(places), lengths.copy(), mask.copy())))

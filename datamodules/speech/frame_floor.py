@@ -1,5 +1,6 @@
 """The closing rule of Fuel's `MaximumFrameCache`, whose limit is a floor."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from batchwell.datamodules.loading.plan import Batching, Plan
 _PACKING_SEED = 123  # the seed of the original's training script
 
 
+@dataclass(eq=False)
 class FrameFloor(Batching):
     """Closes a batch once its size times its longest length has reached `max_frames`, so it may far exceed that.
 
@@ -23,11 +25,10 @@ class FrameFloor(Batching):
         pool_size: The number of consecutive examples in a pool.
     """
 
-    def __init__(self, lengths: Indices, max_frames: int, batch_size: int | None = None, pool_size: int = 200) -> None:
-        self.lengths = lengths
-        self.max_frames = max_frames
-        self.batch_size = batch_size
-        self.pool_size = pool_size
+    lengths: Indices
+    max_frames: int
+    batch_size: int | None = None
+    pool_size: int = 200
 
     @property
     def settings(self) -> dict[str, Any]:

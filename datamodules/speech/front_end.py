@@ -94,10 +94,7 @@ def feature_steps(steps: Sequence[Transform]) -> list[Transform]:
 def record_steps(steps: Sequence[Transform]) -> list[dict[str, Any]]:
     """The name of each step that may change the features, and its options if `repeat_steps` can make it again."""
     return [
-        {
-            "name": step_name(step),
-            "options": _arguments(step) if type(step) in _REPEATABLE.values() else None,
-        }
+        {"name": step_name(step), "options": _arguments(step) if type(step) in _REPEATABLE.values() else None}
         for step in feature_steps(steps)
     ]
 

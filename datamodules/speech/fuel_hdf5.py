@@ -24,14 +24,6 @@ class FuelHeader(NamedTuple):
     statistics: dict[str, list[float]] | None
 
 
-class FuelUtterance(NamedTuple):
-    """Features `[T, D]`, labels `[L]` as stored and, if the file has alignments, each frame's label position."""
-
-    features: NDArray[np.float32]
-    labels: NDArray[np.int64]
-    positions: NDArray[np.int64] | None
-
-
 def read_header(path: Path) -> FuelHeader:
     """Reads the symbols and the splits."""
     with _open(path) as file:
@@ -52,8 +44,8 @@ def read_header(path: Path) -> FuelHeader:
         return FuelHeader(symbols, sizes, {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()})
 
 
-def read_utterances(path: Path, split: str, rows: Iterable[int]) -> Iterator[FuelUtterance]:
-    """Reads and checks some utterances of one split."""
+def read_utterances(path: Path, split: str, rows: Iterable[int]) -> Iterator[tuple[NDArray[Any], NDArray[Any], Any]]:
+    """Checked features `[T, D]`, labels `[L]` as stored, and each frame's label position if the file has alignments."""
     num_symbols = len(read_header(path).symbols)
     with _open(path) as file:
         sources = _splits(file)[split]
@@ -73,7 +65,7 @@ def read_utterances(path: Path, split: str, rows: Iterable[int]) -> Iterator[Fue
                 if alignment.shape != (len(features), labels.size):
                     raise ValueError(f"{place} has an alignment of shape {alignment.shape}, not [frames, labels]")
                 positions = np.where(alignment.any(1), alignment.argmax(1), -1)
-            yield FuelUtterance(features.astype(np.float32), labels.ravel().astype(np.int64), positions)
+            yield features.astype(np.float32), labels.ravel().astype(np.int64), positions
 
 
 @contextmanager

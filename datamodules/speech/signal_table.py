@@ -57,7 +57,10 @@ def write_signals(source: Source, normalization: Normalization, speed: float, ti
     with FileLock(workspace.with_suffix(".parts-lock")):
         parts = [_Part(rows, workspace / name_of(rows)) for rows in spans]
         joined = workspace / f"{folder.stem}.npy"
-        _keep_only(workspace, [joined, *(part.summary_file for part in parts)])
+        workspace.mkdir(0o700, exist_ok=True)
+        wanted = {joined.stem, *(part.summary_file.stem for part in parts)}
+        for leftover in [path for path in workspace.iterdir() if path.stem not in wanted]:
+            leftover.unlink()
         try:
             pending = [number for number, part in enumerate(parts) if not part.is_done(joined)]
             num_done = len(source) - sum(len(spans[number]) for number in pending)
@@ -180,11 +183,3 @@ def _copy_frames(parts: Sequence[_Part], summary: _Summary, offsets: NDArray[np.
                     file.write(summary.normalized(features, summary.speakers[number]).data)
             file.flush()
             part.frames_file.unlink()
-
-
-def _keep_only(workspace: Path, wanted: Sequence[Path]) -> None:
-    workspace.mkdir(0o700, exist_ok=True)
-    stems = {path.stem for path in wanted}
-    for path in workspace.iterdir():
-        if path.stem not in stems:
-            path.unlink()

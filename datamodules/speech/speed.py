@@ -8,7 +8,7 @@ import torch
 
 from batchwell.batch.containers import Batch, Ragged
 from batchwell.batch.frames import stretched
-from batchwell.datamodules.speech.signals import CachedFeatures, Waveforms
+from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.transforms.compose import RandomTransform
 from batchwell.transforms.features import FRAMEWISE_FIELDS
 from batchwell.transforms.noise import Noise
@@ -32,22 +32,22 @@ class ChooseSpeed(RandomTransform):
     """Plays each utterance of a ragged batch at one of the speeds, drawn anew in each epoch.
 
     Args:
-        signals: What the batch was read from.
+        dataset: What the batch was read from.
         speeds: The speeds, which are equally likely.
         frame_counts: The frames of every utterance of the split at each speed, `[speeds, N]`.
     """
 
-    def __init__(self, signals: CachedFeatures | Waveforms, speeds: Sequence[float], frame_counts: np.ndarray) -> None:
-        self.signals, self.speeds, self.frame_counts = signals, speeds, frame_counts
+    def __init__(self, dataset: SpeechDataset, speeds: Sequence[float], frame_counts: np.ndarray) -> None:
+        self.dataset, self.speeds, self.frame_counts = dataset, speeds, frame_counts
 
     def __call__(self, batch: Batch, noise: Noise) -> Batch:
         indices, choices = batch["index"].numpy(), noise.words(1)[:, 0] % len(self.speeds)
-        sounds = batch[self.signals.field].to_list()
+        sounds = batch[self.dataset.sound_field].to_list()
         for choice, speed in enumerate(self.speeds):
             if speed != 1 and len(rows := np.flatnonzero(choices == choice)):
-                played = self.signals.at_speed(speed, indices[rows], [sounds[row] for row in rows])
+                played = self.dataset.at_speed(speed, indices[rows], [sounds[row] for row in rows])
                 for row, sound in zip(rows, played, strict=True):
                     sounds[row] = sound
         lengths = torch.from_numpy(self.frame_counts[choices, indices])
         framewise = {name: stretched(batch[name], lengths) for name in FRAMEWISE_FIELDS if name in batch}
-        return {**batch, self.signals.field: Ragged.from_list(sounds), **framewise}
+        return {**batch, self.dataset.sound_field: Ragged.from_list(sounds), **framewise}

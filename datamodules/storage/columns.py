@@ -1,8 +1,9 @@
 """One field of many examples, as flat arrays from which any batch can be gathered."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,14 +17,6 @@ from batchwell.datamodules.storage.arrays import MappedArray
 
 Form = Literal["tensor", "ragged", "text", "sparse"]
 Stored = NDArray[Any] | MappedArray
-
-
-class Padded(NamedTuple):
-    """Sequences as `values` `[B, T, ...]`, with their `lengths` `[B]` and their `mask` `[B, T]`."""
-
-    values: Tensor
-    lengths: Tensor
-    mask: Tensor
 
 
 class Column:
@@ -58,23 +51,30 @@ class Column:
     def __len__(self) -> int:
         return len(self.levels[0]) - 1 if self._levels else len(self.values)
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self.form, self._parts, self._levels, self.width)  # without the arrays that have been mapped
+
+    @cached_property
     def values(self) -> NDArray[Any]:
         """The values of all examples, end to end."""
         return _array(self._parts[0])
 
-    @property
+    @cached_property
     def parts(self) -> list[NDArray[Any]]:
         return [_array(part) for part in self._parts]
 
-    @property
+    @cached_property
     def levels(self) -> list[Array]:
         return [_array(level) for level in self._levels]
 
     @property
     def lengths(self) -> Array:
-        """Each example's number of values."""
+        """Each example's number of items, over all levels. A sparse row is one item."""
         starts, *inner = self.levels
+        if self.form == "sparse":
+            if not inner:
+                return np.ones(len(self), np.int64)
+            inner.pop()  # it divides the values within the items
         for level in inner:
             starts = level[starts]
         return np.diff(starts)
@@ -100,14 +100,12 @@ class Column:
             return list(self.read(np.arange(len(self))))
         return [whole[start:stop] for start, stop in pairwise(self.levels[0].tolist())]
 
-    def read_padded(self, rows: Array, conversion: Conversion = UNCHANGED, fill: float = 0) -> Padded:
-        """Gathers, converts and pads sequences of one level, in one pass."""
+    def read_padded(self, rows: Array, conversion: Conversion = UNCHANGED) -> tuple[Tensor, Array]:
+        """Gathers, converts and pads sequences of one level, in one pass. Returns them and their lengths."""
         (offsets,) = self.levels
         starts = offsets[rows]
         lengths = offsets[rows + 1] - starts
-        size = int(lengths.max())
-        values = gather_sequences(self.values, starts, lengths, size=size, fill=fill, conversion=conversion)
-        return Padded(values, torch.from_numpy(lengths), torch.from_numpy(np.arange(size) < lengths[:, None]))
+        return gather_sequences(self.values, starts, lengths, size=int(lengths.max()), conversion=conversion), lengths
 
 
 def _array(stored: Stored) -> NDArray[Any]:

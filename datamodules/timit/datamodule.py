@@ -10,10 +10,9 @@ import numpy as np
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio import Clip
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
-from batchwell.datamodules.speech.corpora import Corpus
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.phone_sets import GLOTTAL_STOP, PHONES, PhoneSet, phones_of
-from batchwell.datamodules.speech.recording import Alignment, Recording
+from batchwell.datamodules.speech.recording import Alignment, Corpus, Recording
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.datamodules.timit.splits import TimitSplits

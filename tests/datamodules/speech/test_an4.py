@@ -9,11 +9,12 @@ import soundfile
 
 from batchwell.cli import main
 from batchwell.datamodules import AN4DataModule
-from batchwell.datamodules.speech import an4_files
+from batchwell.datamodules.speech.an4 import digests_of, read_half
 from batchwell.scores.facts.speech import AN4_DIGESTS
 from tests.support.helpers import QUIET, assert_same_batches, ready
 from tests.support.speech_files import noise, write_an4
 
+ARCHIVE = "an4_sphere.tar.gz"
 SMALL = ["--model.hidden_size=4", "--model.num_layers=1", "--trainer.max_epochs=1"]
 
 
@@ -22,7 +23,7 @@ def an4(tmp_path, monkeypatch):
     """A tiny corpus whose digests stand in for the published ones."""
     root = write_an4(tmp_path / "copy" / "an4")
     for half in ("train", "test"):
-        monkeypatch.setitem(AN4_DIGESTS, half, an4_files.digests_of([*an4_files.read_half(root, half)]))
+        monkeypatch.setitem(AN4_DIGESTS, half, digests_of([*read_half(root, half)]))
     return root
 
 
@@ -78,7 +79,7 @@ def test_a_missing_corpus_or_file_is_named(an4):
 
 @pytest.mark.parametrize("top", ["an4", "an4-b567d13"])
 def test_it_is_downloaded_once_from_the_first_mirror_that_has_it(an4, server, top):
-    server.files = {an4_files.ARCHIVE: archive_of(an4, top)}
+    server.files = {ARCHIVE: archive_of(an4, top)}
     mirrors = [f"{server.url}/{kind}" for kind in ("html", "forbidden", "good")]
     for _ in range(2):
         assert ready(AN4DataModule("data", mirrors=mirrors)).spec["protocol"]["benchmark"]
@@ -88,7 +89,7 @@ def test_it_is_downloaded_once_from_the_first_mirror_that_has_it(an4, server, to
 
 def test_a_download_of_other_audio_is_refused_and_leaves_nothing(an4, server):
     soundfile.write(next(an4.glob("wav/train/*/*")), noise(4000), 16_000, format="NIST")
-    server.files = {an4_files.ARCHIVE: archive_of(an4)}
+    server.files = {ARCHIVE: archive_of(an4)}
     with pytest.raises(FileNotFoundError, match="not the published file"):
         ready(AN4DataModule("data", mirrors=[f"{server.url}/good"]))
     assert not [path for path in Path("data").rglob("*") if path.suffix != ".lock"]
@@ -96,7 +97,7 @@ def test_a_download_of_other_audio_is_refused_and_leaves_nothing(an4, server):
 
 def test_an_archive_placed_by_hand_is_unpacked_and_kept_and_cannot_write_elsewhere(an4):
     Path("data").mkdir()
-    (archive := Path("data", an4_files.ARCHIVE)).write_bytes(archive_of(an4, "../../outside"))
+    (archive := Path("data", ARCHIVE)).write_bytes(archive_of(an4, "../../outside"))
     with pytest.raises(ValueError, match="cannot be unpacked"):
         ready(local("data"))
     assert not Path("outside").exists()

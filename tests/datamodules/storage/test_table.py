@@ -58,6 +58,13 @@ def test_a_text_column_is_read_whole(texts):
     assert Table({"text": texts}).columns["text"].texts() == texts
 
 
+def test_a_sparse_columns_lengths_count_its_rows_and_not_their_values():
+    rows = Sparse.from_dense(torch.tensor([[1.0, 2, 3], [0, 0, 0], [4, 5, 0]]))
+    sequences = Sparse(rows.indices, rows.weights, rows.row_offsets, 3, (torch.tensor([0, 2, 2, 3]),))
+    assert Table({"x": rows}).columns["x"].lengths.tolist() == [1, 1, 1]
+    assert Table({"x": sequences}).columns["x"].lengths.tolist() == [2, 0, 1]
+
+
 def test_a_stored_table_pickles_without_its_values():
     write_table(Path(), [{"x": np.zeros((1000, 1000), np.float32)}])
     (table := Table.open(Path())).read(np.arange(3))

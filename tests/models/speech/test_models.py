@@ -190,8 +190,8 @@ def test_a_model_of_stored_features_takes_no_audio():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"phone_set": 39}, "phone_set=48, but this has phone_set=39"),
-        ({"deltas": False}, "deltas=True, but this has deltas=False"),
+        ({"phone_set": 39}, "phone_set was 48 and is now 39"),
+        ({"deltas": False}, "deltas was True and is now False"),
         ({"normalize": False}, "normalize=True"),
         ({"transforms": [Subsample(2)]}, "Subsample"),
     ],
