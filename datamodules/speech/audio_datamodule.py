@@ -117,8 +117,9 @@ class AudioDataModule(BaseSpeechDataModule):
         if not (corpora := self.corpora(split)):
             return None
         listing = Table.open(listing_entry(self.cache_dir, corpora, needs_text=split != "predict").open())
+        files = [file for corpus in corpora for file in corpus.files]
         return AudioSource(
-            listing, self.front_end, self.units, self.text_normalization, self.min_seconds, self.max_seconds
+            listing, files, self.front_end, self.units, self.text_normalization, self.min_seconds, self.max_seconds
         )
 
     def cached_speeds(self, split: Split) -> list[float]:

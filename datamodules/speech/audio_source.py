@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from batchwell.datamodules.storage.stamps import stamp_of
 from batchwell.datamodules.storage.table import Table, TableWriter
 from batchwell.spelling import TextNormalization, Units, normalize_text, split_symbols
 
-VERSION = 2
+VERSION = 3
 _BLOCK_RECORDINGS = 1024
 _LONGEST_UNLABELLED_END_S = 1  # the longest in NLTK's sample of TIMIT is 0.18 s
 _LEFT_OUT = np.empty((0, 0), np.float32)
@@ -33,7 +34,7 @@ def listing_entry(cache_dir: Path, corpora: Sequence[Corpus], *, needs_text: boo
     """The entry that `write_listing` fills."""
     files = [file for corpus in corpora for file in corpus.files]
     options = [[corpus.options for corpus in corpora], needs_text]
-    origins = partial(_listed_in, corpora)
+    origins = partial(_origins, corpora)
     return CacheEntry(cache_dir, "speech/listings", version=VERSION, sources=files, options=options, origins=origins)
 
 
@@ -47,15 +48,16 @@ def write_listing(corpora: Sequence[Corpus], name: str, folder: Path) -> None:
     recordings, writer = with_distinct_ids(recordings), TableWriter(folder)
     for start in range(0, len(recordings), _BLOCK_RECORDINGS):
         block = recordings[start : start + _BLOCK_RECORDINGS]
-        writer.append({"recording": [*map(json.dumps, block)], "file": [each.clip.path for each in block]})
-    writer.finish({"clips": _clips_digest(recordings), "listed_in": _listed_in(corpora)}, fingerprint=name)
+        writer.append({"recording": [*map(json.dumps, block)], "file": [f"{each.clip.path}\0" for each in block]})
+    writer.finish({"clips": _clips_digest(recordings), "origins": _origins(corpora)}, fingerprint=name)
 
 
 @dataclass
 class AudioSource(Source):
-    """Reads the recordings of a listing. `AudioDataModule` describes the options."""
+    """Reads a listing, which was made from the files `listed_in`. `AudioDataModule` describes the options."""
 
     listing: Table
+    listed_in: list[Path]
     front_end: FrontEnd
     units: Units
     text_normalization: TextNormalization
@@ -79,7 +81,7 @@ class AudioSource(Source):
             recordings = list(self.recordings(rows))
             clips, files = _clips_digest(recordings), [recording.clip.path for recording in recordings]
         try:
-            stamps = np.fromiter(map(stamp_of, map(os.stat, files)), (np.int64, 3))
+            stamps = np.fromiter(chain.from_iterable(map(stamp_of, map(os.stat, files))), np.int64)
         except FileNotFoundError as error:
             place = next(each.place for each in self.recordings(range(len(self))) if each.clip.path == error.filename)
             raise IncompleteCorpusError(f"{place}: there is no audio file {error.filename} any more.") from None
@@ -89,8 +91,8 @@ class AudioSource(Source):
         return [self.listing.fingerprint, self.units, self.text_normalization]
 
     def origins(self) -> list[str]:
-        listed_in = self.listing.facts["listed_in"]
-        return [*listed_in, *self._audio_files()] if listed_in else []
+        origins = self.listing.facts["origins"]
+        return [*origins, *self._audio_files()] if origins else []
 
     def locate(self, symbol: str) -> str | None:
         return next((each.place for each in self.recordings(range(len(self))) if symbol in self._symbols(each)), None)
@@ -107,7 +109,9 @@ class AudioSource(Source):
             yield Transcript(recording.id, self._symbols(recording), self._frame_positions(recording, length))
 
     def _audio_files(self) -> list[str]:
-        return list(dict.fromkeys(self.listing.columns["file"].texts()))
+        """Each start needs them all. They end in NUL, since one split is far quicker than a slice for each row."""
+        paths = str(self.listing.columns["file"].values.data, "utf-8", "surrogatepass").split("\0")
+        return list(dict.fromkeys(paths[:-1]))
 
     def _symbols(self, recording: Recording) -> list[str]:
         return split_symbols(normalize_text(recording.text or "", self.text_normalization), self.units)
@@ -152,7 +156,7 @@ class AudioSource(Source):
         return None
 
 
-def _listed_in(corpora: Sequence[Corpus]) -> list[str]:
+def _origins(corpora: Sequence[Corpus]) -> list[str]:
     if not all(corpus.files for corpus in corpora):  # some are listed in memory
         return []
     return [os.path.realpath(file) for corpus in corpora for file in corpus.files]

@@ -1,10 +1,11 @@
 """Any corpus of recordings and transcripts."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
+from batchwell.datamodules.speech.audio_source import AudioSource
 from batchwell.datamodules.speech.corpora import Part, find_corpus, parts_of
 from batchwell.datamodules.speech.dataset import SpeechDataset
 from batchwell.datamodules.speech.recording import Corpus
@@ -65,8 +66,7 @@ class SpeechDataModule(AudioDataModule):
 
     def load_split(self, split: Split) -> SpeechDataset | None:
         if (dataset := super().load_split(split)) is not None:
-            listed = (file for corpus in self.corpora(split) for file in corpus.files)
-            dataset.watched_files = [*dataset.watched_files, *listed]
+            dataset.watched_files = [*dataset.watched_files, *cast(AudioSource, dataset.stored.source).listed_in]
         return dataset
 
     def describe_corpus(self) -> dict[str, Any]:

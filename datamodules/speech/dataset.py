@@ -148,7 +148,7 @@ class SpeechDataset(BatchDataset):
             fields["speaker"] = self.speakers(indices)
         if self._text_units:
             labels, (offsets,) = _gather(self._columns["labels"], indices)
-            symbols, spans = self.symbols[labels].tolist(), pairwise(offsets.tolist())
+            symbols, spans = self.symbols.take(labels).tolist(), pairwise(offsets.tolist())
             fields["text"] = [join_symbols(symbols[start:stop], self._text_units) for start, stop in spans]
         return fields
 

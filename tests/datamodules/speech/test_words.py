@@ -118,9 +118,7 @@ def test_predict_passes_over_the_text(text, caplog):
 def test_a_model_refuses_other_text_options(options):
     entries = write_speech(TRAIN)
     model = SpeechCTC(spec=ready(SpeechDataModule(entries, units="characters")).spec)
-    with pytest.raises(
-        ValueError, match=r"other data: (units was characters|text_normalization was verbatim)"
-    ):
+    with pytest.raises(ValueError, match=r"other data: (units was characters|text_normalization was verbatim)"):
         quiet_trainer().test(model, SpeechDataModule(test=entries, **options))
 
 
