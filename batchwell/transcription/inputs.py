@@ -9,7 +9,6 @@ from batchwell.datamodules.formats.delimited import is_table
 from batchwell.datamodules.formats.text import read_lines
 from batchwell.datamodules.speech.audio import Clip
 from batchwell.datamodules.speech.corpora import find_corpus
-from batchwell.datamodules.speech.phone_sets import PHONES
 from batchwell.datamodules.speech.recording import Recording, with_distinct_ids
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 
@@ -35,7 +34,8 @@ def transcript_of(recording: Recording, *, takes_phones: bool) -> str:
         return recording.text
     for path in transcript_files(Path(recording.clip.path), takes_phones):
         if path.suffix.lower() == ".phn":
-            return " ".join(read_phone_labels(path, PHONES).phones)
+            phones, _ = read_phone_labels(path)
+            return " ".join(phones)
         return " ".join(line for _, line in read_lines(path)).removeprefix(f"{path.stem}\t")  # as transcribe writes it
     raise ValueError("There is no transcript beside it, as .lab or .txt. Add one, or give --text or a manifest.")
 

@@ -74,11 +74,9 @@ def read_clip(clip: Clip, sample_rate: int, *, exact_rate: bool = False) -> tupl
     return resample(samples, Fraction(sample_rate, rate)), sound.notices
 
 
-def read_audio(
-    path: Path, sample_rate: int, *, offset: float = 0.0, duration: float | None = None, exact_rate: bool = False
-) -> Samples:
-    """Returns the samples of a file, or of `duration` seconds from `offset`, and logs any notices."""
-    samples, notices = read_clip(Clip(str(path), offset, duration), sample_rate, exact_rate=exact_rate)
+def read_audio(path: Path, sample_rate: int) -> Samples:
+    """Returns the samples of a file, and logs any notices."""
+    samples, notices = read_clip(Clip(str(path)), sample_rate)
     for notice in notices:
         log.warning("%s has %s.", path, notice)
     return samples

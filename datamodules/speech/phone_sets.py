@@ -1,6 +1,5 @@
 """TIMIT's three phone sets, which Fuel's files use too."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from batchwell.errors.arguments import one_of
@@ -33,6 +32,6 @@ def fold(phone: str, phone_set: PhoneSet) -> str | None:
     return None if phone == GLOTTAL_STOP and phone_set != 61 else phone
 
 
-def phones_of(phone_set: PhoneSet, phones: Sequence[str] = PHONES) -> list[str]:
+def phones_of(phone_set: PhoneSet) -> list[str]:
     """The phones that remain after folding, in alphabetical order."""
-    return sorted({folded for phone in phones if (folded := fold(phone, phone_set))})
+    return sorted({folded for phone in PHONES if (folded := fold(phone, phone_set))})

@@ -11,8 +11,8 @@ from batchwell.datamodules.options import Split
 from batchwell.datamodules.speech.audio import Clip
 from batchwell.datamodules.speech.audio_datamodule import AudioDataModule
 from batchwell.datamodules.speech.dataset import SpeechDataset
-from batchwell.datamodules.speech.phone_sets import GLOTTAL_STOP, PHONES, PhoneSet, phones_of
-from batchwell.datamodules.speech.recording import Alignment, Corpus, Recording
+from batchwell.datamodules.speech.phone_sets import GLOTTAL_STOP, PhoneSet, phones_of
+from batchwell.datamodules.speech.recording import Corpus, Recording
 from batchwell.datamodules.storage.folders import data_folder
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.datamodules.timit.splits import TimitSplits
@@ -21,7 +21,6 @@ from batchwell.scores.facts.speech import TimitFacts
 
 log = logging.getLogger(__name__)
 
-_KNOWN_PHONES = frozenset(PHONES)
 _FIXED_OPTIONS = {"units", "text_normalization", "phones", "min_seconds", "max_seconds", "sample_rate"}
 
 
@@ -110,9 +109,9 @@ class TIMITDataModule(AudioDataModule):
 
 def _read_recording(files: TimitFiles) -> Recording:
     label_file, audio_file = files.require_paths()
-    phones, starts, end = read_phone_labels(label_file, _KNOWN_PHONES)
+    phones, alignment = read_phone_labels(label_file)
     clip, text = Clip(str(audio_file)), " ".join(phones)
-    return Recording(files.id, clip, text, files.speaker, str(label_file), alignment=Alignment(starts, end))
+    return Recording(files.id, clip, text, files.speaker, str(label_file), alignment=alignment)
 
 
 def _count_reference_phones(dataset: SpeechDataset) -> int:

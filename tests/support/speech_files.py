@@ -9,7 +9,8 @@ from batchwell.batch.containers import Ragged
 from tests.support.helpers import GOLDEN, write_json_lines
 
 UTTERANCE = "TRAIN/DR1/FVMH0/SX3"
-PHONES = json.loads((GOLDEN / "timit_protocol.json").read_text())["phones_61"]
+PROTOCOL = json.loads((GOLDEN / "timit_protocol.json").read_text())
+PHONES, TO_39 = PROTOCOL["phones_61"], PROTOCOL["map_61_to_39"]
 FUEL, PYTABLES = GOLDEN / "fuel_timit_tiny.hdf5", GOLDEN / "fuel_timit_tiny_pytables.h5"
 EXPECTED = json.loads((GOLDEN / "fuel_timit_tiny_expected.json").read_text())  # what both files hold
 

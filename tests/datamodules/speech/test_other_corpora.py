@@ -9,9 +9,8 @@ import soundfile
 import torch
 
 from batchwell.datamodules import FuelSpeechDataModule, SpeechDataModule, TIMITDataModule
-from batchwell.datamodules.speech.phone_sets import fold
 from tests.support.helpers import assert_same_batch, ready, write_json_lines
-from tests.support.speech_files import EXPECTED, FUEL, PHONES, PYTABLES, UTTERANCE, manifest_of
+from tests.support.speech_files import EXPECTED, FUEL, PHONES, PYTABLES, TO_39, UTTERANCE, manifest_of
 
 
 @pytest.fixture
@@ -85,7 +84,7 @@ def test_constant_features_stay_finite_and_a_recording_without_a_frame_is_named(
 def test_a_fuel_file_can_be_folded_and_normalised_by_its_training_split():
     data = ready(FuelSpeechDataModule(PYTABLES, phone_set=39, statistics_from="train", alignments=True))
     for example, expected in zip(data.train_dataset, EXPECTED["train"], strict=True):
-        stored = [None, *(fold(PHONES[label - 1], 39) for label in expected["phonemes"][1:-1]), None]
+        stored = [None, *(TO_39[PHONES[label - 1]] for label in expected["phonemes"][1:-1]), None]
         assert [data.phones[label] for label in example["phonemes"]] == [phone for phone in stored if phone]
         framewise = [data.phones[label] if label >= 0 else None for label in example["frame_labels"]]
         assert framewise == [stored[position] for position in expected["frame_to_label_position"]]

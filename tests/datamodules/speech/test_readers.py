@@ -10,12 +10,11 @@ import soundfile
 
 from batchwell.datamodules import SpeechDataModule
 from batchwell.datamodules.speech import audio
-from batchwell.datamodules.speech.audio import read_audio
+from batchwell.datamodules.speech.audio import Clip, read_audio, read_clip
 from batchwell.datamodules.speech.corpora import find_corpus
 from batchwell.datamodules.timit.phone_labels import read_phone_labels
 from batchwell.spelling import normalize_text
 from tests.support.helpers import write_json_lines
-from tests.support.speech_files import PHONES
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 3000, dtype=np.int16)
 LABELS = b"0 2200 h#\n2200 2600 d\n2600 4280 ow\n4280 4760 ax-h\n4760 7930 h#\n"
@@ -77,9 +76,9 @@ def test_audio_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(audio, "MAX_SECONDS", 1)
     with pytest.raises(ValueError, match="may last 1 s"):
         read_audio(path, 16_000)
-    assert len(read_audio(path, 16_000, offset=0.5, duration=1)) == 16_000
+    assert len(read_clip(Clip(str(path), offset=0.5, duration=1), 16_000)[0]) == 16_000
     with pytest.raises(ValueError, match=r"lasts 2\.00 s"):
-        read_audio(path, 16_000, offset=1.5, duration=1)
+        read_clip(Clip(str(path), offset=1.5, duration=1), 16_000)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -110,12 +109,13 @@ def test_cut_or_altered_labels_are_read_as_they_stand_or_refused(tmp_path):
     rng = np.random.default_rng(0)
     outcomes = set()
     for data in [*(LABELS[:size] for size in range(len(LABELS) + 1)), *(altered(LABELS, rng) for _ in range(400))]:
-        labels = result_or_clear_error(lambda path: read_phone_labels(path, PHONES), tmp_path / "a.phn", data)
+        labels = result_or_clear_error(read_phone_labels, tmp_path / "a.phn", data)
         outcomes.add(labels is None)
         if labels is not None:
             words = data.decode().lower().split()
-            assert labels.phones == words[2::3]
-            assert labels.starts == sorted(map(int, words[::3]))
+            phones, alignment = labels
+            assert phones == words[2::3]
+            assert alignment.starts == sorted(map(int, words[::3]))
     assert outcomes == {True, False}
 
 
@@ -132,7 +132,7 @@ def test_cut_or_altered_labels_are_read_as_they_stand_or_refused(tmp_path):
 def test_bad_labels_are_named(tmp_path, text, message):
     (tmp_path / "a.phn").write_text(text)
     with pytest.raises(ValueError, match=message):
-        read_phone_labels(tmp_path / "a.phn", PHONES)
+        read_phone_labels(tmp_path / "a.phn")
 
 
 def test_a_manifest_as_people_save_it(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Speakers, phone sets and token counts, against timit_protocol.json."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,7 @@ from batchwell.datamodules.timit.splits import TimitSplits
 from batchwell.datamodules.timit.tree import TimitFiles
 from batchwell.models.metrics import PhoneErrorRate
 from batchwell.scores.facts.speech import TIMIT_SIZES
-from tests.support.helpers import GOLDEN
-
-PROTOCOL = json.loads((GOLDEN / "timit_protocol.json").read_text())
+from tests.support.speech_files import PROTOCOL
 
 
 def whole_corpus():
