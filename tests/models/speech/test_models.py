@@ -192,7 +192,7 @@ def test_a_model_of_stored_features_takes_no_audio():
     [
         ({"phone_set": 39}, "phone_set was 48 and is now 39"),
         ({"deltas": False}, "deltas was True and is now False"),
-        ({"normalize": False}, "normalize=True"),
+        ({"normalize": False}, "normalize was True and is now False"),
         ({"transforms": [Subsample(2)]}, "Subsample"),
     ],
 )
