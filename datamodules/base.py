@@ -38,9 +38,9 @@ from batchwell.datamodules.spec import make_spec
 from batchwell.datamodules.splits import OpenSplits, for_each_split
 from batchwell.datamodules.storage.folders import cache_folder
 from batchwell.datamodules.trainer_setup import TrainerSetup
-from batchwell.errors.arguments import whole_number
+from batchwell.errors.arguments import one_of, whole_number
 from batchwell.errors.extras import import_extra
-from batchwell.errors.hooks import hook_result, refuse_removed_hooks
+from batchwell.errors.hooks import refuse_removed_hooks
 from batchwell.scores.facts.data import DataFacts
 from batchwell.transforms.compose import RandomTransform, Transform
 
@@ -62,6 +62,7 @@ class BaseDataModule(SavesOptions, ABC):
     max_frames: int | None = None  # a subclass sets it to batch by its datasets' `lengths`
     scored_fields: tuple[str, ...] = ()  # a transform that may change one of these is a departure
     compares_test_in_fit = False  # whether `fit` also opens the test split, to warn of examples that training shares
+    spec_marker: str | None = None  # a key without which a checkpoint's statistics are those of other data
     removed_hooks: ClassVar[dict[str, str]] = {"adopt": "apply_saved_spec"}
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -107,6 +108,7 @@ class BaseDataModule(SavesOptions, ABC):
         self._trainer_setup = TrainerSetup()
         self._resolved_statistics: statistics.Resolved | None = None
         self._spec: dict[str, Any] | None = None
+        self._is_loading_split = False
 
     # What a subclass provides.
 
@@ -197,7 +199,7 @@ class BaseDataModule(SavesOptions, ABC):
         if stage == "fit" and self.compares_test_in_fit:
             with suppress(OSError, TypeError, ValueError):  # a fault of that split is for `test` to report
                 self.prepare_split("test")
-        if stage not in (None, "fit") and statistics.needs_training_split(self._defined(), self._followed_spec.spec):
+        if stage not in (None, "fit") and statistics.needs_training_split(*self._statistics_and_saved()):
             try:
                 self.prepare_split("train")
             except (OSError, TypeError, ValueError) as fault:  # a checkpoint may yet stand in for it
@@ -209,7 +211,7 @@ class BaseDataModule(SavesOptions, ABC):
         self._followed_spec.undo(self)
         if self._followed_spec.expire(trainer, stage):
             self._open_splits.mark_outdated()  # its hook may have changed the datasets too
-        for split, error in self._open_splits.open(stage, self.load_split).items():
+        for split, error in self._open_splits.open(stage, self._load_split).items():
             log.warning("Leaving out the %s split: %s", split, error)
         if stage is not None:
             self.dataset(splits_of(stage)[0])
@@ -225,6 +227,7 @@ class BaseDataModule(SavesOptions, ABC):
 
     def statistic(self, name: statistics.Name) -> Any:
         """The checkpoint's value, else the declared one, else the training split's. None until there is one."""
+        one_of("The statistic", name, self.define_statistics())
         return self._resolve_statistics().values.get(name)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
@@ -351,14 +354,25 @@ class BaseDataModule(SavesOptions, ABC):
         self._followed_spec.follow(spec, self._shared.running_trainer)
         self._apply_statistics()
 
-    def _defined(self) -> dict[statistics.Name, statistics.Statistic]:
-        return hook_result(self, "define_statistics", dict, self.define_statistics())
+    def _load_split(self, split: Split) -> BatchDataset | None:
+        self._is_loading_split = True
+        try:
+            return self.load_split(split)
+        finally:
+            self._is_loading_split = False
+
+    def _statistics_and_saved(self) -> tuple[dict[statistics.Name, statistics.Statistic], dict[str, Any]]:
+        saved = self._followed_spec.spec or {}
+        is_of_other_data = self.spec_marker is not None and self.spec_marker not in saved
+        return statistics.defined_by(self), {} if is_of_other_data else saved
 
     def _resolve_statistics(self) -> statistics.Resolved:
         if self._resolved_statistics is None:
-            saved, train = self._followed_spec.spec, self.datasets.get("train")
-            resolved = statistics.resolve(self._defined(), saved, lambda: train or self.load_split("train"))
-            self._resolved_statistics = resolved
+            if self._is_loading_split:  # opening the training split would call that hook again
+                return statistics.resolve(*self._statistics_and_saved(), lambda: None)
+            self._resolved_statistics = statistics.resolve(
+                *self._statistics_and_saved(), lambda: self.datasets.get("train") or self._load_split("train")
+            )
         return self._resolved_statistics
 
     def _apply_statistics(self) -> None:

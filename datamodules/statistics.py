@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from batchwell.datamodules.loading.dataset import BatchDataset
+from batchwell.errors.hooks import hook_result
 from batchwell.saving.plain import to_plain
 
 Name = str | tuple[str, ...]  # a key of `spec`, or the keys that lead to an entry within it
@@ -41,7 +42,19 @@ class Resolved(NamedTuple):
             place = spec
             for key in outer:
                 place = place.setdefault(key, {})
-            place.setdefault(last, to_plain(value, f"The statistic {name!r}"))
+            place.setdefault(last, value)
+
+
+def defined_by(datamodule: Any) -> dict[Name, Statistic]:
+    """What its hook `define_statistics` returns."""
+    defined = hook_result(datamodule, "define_statistics", dict, datamodule.define_statistics())
+    for name, statistic in defined.items():
+        if not (isinstance(statistic, Statistic) and all(map(callable, statistic))):
+            raise TypeError(
+                f"{type(datamodule).__name__}.define_statistics must give a Statistic of functions for {name!r}, "
+                f"but gave {statistic!r:.80}."
+            )
+    return dict(defined)
 
 
 def resolve(
@@ -62,7 +75,7 @@ def resolve(
         if value is None:
             problem = _NEITHER
         else:
-            values[name] = value
+            values[name] = to_plain(value, f"The statistic {name!r}")  # as a checkpoint will give it
     return Resolved(values, problem)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from batchwell.batch.containers import Batch, join_examples, select_examples
+from batchwell.batch.containers import Batch, Ragged, join_examples, select_examples
 from batchwell.batch.offsets import array_offsets
 from batchwell.datamodules.loading.dataset import BatchDataset, Indices, example_lengths
 from batchwell.datamodules.loading.digests import digest
@@ -70,8 +70,6 @@ class _Joined(BatchDataset):
     def read(self, indices: Indices) -> Batch:
         owners = self._starts.searchsorted(indices, "right") - 1
         batches = [self.parts[n].read(indices[owners == n] - self._starts[n]) for n in np.unique(owners)]
-        if other := next((batch for batch in batches if batch.keys() != batches[0].keys()), None):
-            raise ValueError(f"Joined datasets need the same fields, but have {list(batches[0])} and {list(other)}.")
         asked_order = torch.from_numpy(owners.argsort(kind="stable").argsort())
         joined = {name: join_examples([batch[name] for batch in batches]) for name in batches[0]}
         return {name: select_examples(field, asked_order) for name, field in joined.items()}
@@ -94,6 +92,9 @@ def join_datasets(datasets: Sequence[BatchDataset]) -> BatchDataset:
     """A view of the examples of several datasets with the same fields, one dataset after another."""
     if not datasets:
         raise ValueError("join_datasets needs at least one dataset.")
+    kinds = [_field_types(dataset) for dataset in datasets if len(dataset)]
+    if other := next((each for each in kinds if each != kinds[0]), None):
+        raise ValueError(f"Joined datasets need the same fields, but have {kinds[0]} and {other}.")
     return datasets[0] if len(datasets) == 1 else _Joined(list(datasets))
 
 
@@ -104,6 +105,12 @@ def underlying(dataset: BatchDataset) -> list[BatchDataset]:
     if isinstance(dataset, _Joined):
         return [each for part in dataset.parts for each in underlying(part)]
     return [dataset]
+
+
+def _field_types(dataset: BatchDataset) -> dict[str, str]:
+    fields = dataset.read(np.zeros(1, np.int64)).items()
+    values = {name: field.values if isinstance(field, Ragged) else field for name, field in fields}
+    return {name: str(getattr(each, "dtype", type(each).__name__)) for name, each in values.items()}
 
 
 def _checked_rows(rows: ArrayLike, size: int) -> Indices:

@@ -13,7 +13,7 @@ from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching, FixedSize
-from batchwell.datamodules.loading.views import underlying
+from batchwell.datamodules.loading.views import View, underlying
 from batchwell.datamodules.options import LoaderOptions, Split, splits_of
 from batchwell.datamodules.slots.collated import CollatedDataset, Examples
 from batchwell.datamodules.slots.dataset import SlotDataset
@@ -185,9 +185,10 @@ class SlotDataModule(BaseDataModule):
         return [name for name, slot in self.slots.items() if slot.has_vocabulary]
 
     def _train_vocabulary(self, name: str, train: BatchDataset) -> list[str] | None:
-        first, *others = underlying(train)
+        if isinstance(train, View) and isinstance(train.parent, SlotDataset):
+            return vocabulary_from(self.slots[name], train.parent.symbols_in(name, train.rows))
         # The user may have put a dataset of their own in its place.
-        examples = first if isinstance(first, SlotDataset) and not others else self.load_split("train")
+        examples = train if isinstance(train, SlotDataset) else SlotDataModule.load_split(self, "train")
         return None if examples is None else vocabulary_from(self.slots[name], examples.symbols[name])
 
     def _cache_entry(self, split: Split, path: Path) -> CacheEntry:

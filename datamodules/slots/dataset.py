@@ -39,6 +39,12 @@ class SlotDataset(BatchDataset):
     def read(self, indices: Indices) -> Batch:
         return _renumbered(self.read_own(indices), self._renumberings)
 
+    def symbols_in(self, name: str, rows: Indices) -> Symbols:
+        """A slot's symbols and their counts, in some examples alone."""
+        field, names = self.read_own(rows)[name], self.symbols[name].names
+        numbers, counts = np.unique(field.values if isinstance(field, Ragged) else field, return_counts=True)
+        return Symbols([names[number] for number in numbers], counts.tolist(), [])
+
     def use_vocabularies(self, vocabularies: Mapping[str, Sequence[str]], labels: Collection[str]) -> None:
         """Returns each slot in these numbers. Only in `labels` may a class be unknown, as -1."""
         self.unusable_reason = self.label_warning = None

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwell.batch.containers import Batch
 from batchwell.datamodules.base import BaseDataModule
+from batchwell.datamodules.loading.dataset import BatchDataset
 from batchwell.datamodules.loading.digests import digest
 from batchwell.datamodules.loading.pipeline import Steps
 from batchwell.datamodules.loading.plan import Batching
@@ -58,6 +59,7 @@ class BaseSpeechDataModule(BaseDataModule):
     text_normalization: TextNormalization = "verbatim"
     gives_speakers = True
     scored_fields = ("phonemes", "text")
+    spec_marker = "feature_options"
     removed_hooks: ClassVar[dict[str, str]] = {
         "describe_protocol": "describe",
         "split_departures": "describe",
@@ -129,7 +131,8 @@ class BaseSpeechDataModule(BaseDataModule):
     @property
     def statistics(self) -> Statistics | None:
         """The `mean` and `std` that features are normalised by: a checkpoint's, else those of the training split."""
-        return cast(Statistics | None, self.statistic("statistics"))
+        is_defined = "statistics" in self.define_statistics()
+        return cast(Statistics | None, self.statistic("statistics")) if is_defined else None
 
     def prepare_split(self, split: Split) -> None:
         self._stored(split, build=True)
@@ -163,17 +166,17 @@ class BaseSpeechDataModule(BaseDataModule):
         return defined
 
     def configure_dataset(self, split: Split, dataset: SpeechDataset) -> None:
-        if self.alignments and not dataset.is_aligned:
+        if self.alignments and not _as_speech(dataset).is_aligned:
             raise ValueError(f"The {split} split has no alignments. Set alignments=False, or use UniformAlignment.")
         numbers: dict[str | None, int] = {phone: number for number, phone in enumerate(self.phones)}
-        labels = {symbol: numbers.get(self._fold(symbol)) for symbol in dataset.symbols}
+        labels = {symbol: numbers.get(self._fold(symbol)) for symbol in self._speech(split).symbols}
         gives_text = self.units != "symbols" or self._unseen_symbols(split)
         dataset.configure(labels, self.statistics, self.units if gives_text else None)
         if split == "train":
             dataset.unusable_reason = self._untrainable_symbol()
 
     def apply_saved_spec(self, spec: dict[str, Any]) -> None:
-        if "feature_options" not in spec:
+        if self.spec_marker not in spec:
             return
         saved = {**spec["feature_options"], **{name: spec.get(name, usual) for name, usual in _TEXT_OPTIONS.items()}}
         own = {**self._all_feature_options(), **self._text_options()}
@@ -229,7 +232,7 @@ class BaseSpeechDataModule(BaseDataModule):
         draw_utterances(batch, figure, [*map(self._speech, self.datasets)], self.spec)
 
     def _speech(self, split: Split) -> SpeechDataset:
-        return cast(SpeechDataset, self.dataset(split))
+        return _as_speech(self.dataset(split))
 
     def _stored(self, split: Split, *, build: bool) -> StoredSplit | None:
         if (source := self.source(split)) is None:
@@ -282,9 +285,18 @@ class BaseSpeechDataModule(BaseDataModule):
         )
 
 
+def _as_speech(dataset: BatchDataset) -> SpeechDataset:
+    if not isinstance(dataset, SpeechDataset):
+        raise TypeError(
+            "A speech datamodule cannot take a view or another dataset as a split, since its statistics are cached "
+            "with the recordings. Choose the recordings with its options, such as train_subset or a manifest."
+        )
+    return dataset
+
+
 def _symbols_of(*datasets: SpeechDataset) -> list[str]:
-    return sorted({symbol for dataset in datasets for symbol in dataset.symbols}) or ["<unknown>"]
+    return sorted({symbol for dataset in datasets for symbol in _as_speech(dataset).symbols}) or ["<unknown>"]
 
 
 def _statistics_of(train: SpeechDataset) -> Statistics:
-    return cast(Statistics, train.stored.signals.facts["statistics"])
+    return cast(Statistics, _as_speech(train).stored.signals.facts["statistics"])

@@ -41,10 +41,12 @@ class Column:
             return cls("sparse", parts, levels, field.num_columns)
         if isinstance(field, Ragged):
             return cls("ragged", [field.values.numpy()], [level.numpy() for level in field.offsets])
-        if isinstance(field, Tensor | np.ndarray):
+        if isinstance(field, Tensor) or (isinstance(field, np.ndarray) and field.dtype.kind in "biuf"):
             return cls("tensor", [np.asarray(field)])
         if not isinstance(field, list | tuple) or not all(isinstance(text, str) for text in field):
-            raise TypeError(f"A column is a tensor, an array, a Ragged, a Sparse or a list of str, not {field!r:.80}.")
+            raise TypeError(
+                f"A column is a tensor, numbers in an array, a Ragged, a Sparse or a list of str, not {field!r:.80}."
+            )
         texts = [text.encode(errors="surrogatepass") for text in field]
         return cls("text", [np.frombuffer(b"".join(texts), np.uint8)], [array_offsets([len(text) for text in texts])])
 

@@ -34,8 +34,9 @@ class Table(BatchDataset):
         self.lengths = next((column.lengths for column in self.columns.values() if column.form == "ragged"), None)
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: str | Path) -> Self:
         """Maps what `write_table` wrote. The table pickles as its paths, so workers share the memory."""
+        folder = Path(folder)
         contents = json.loads((folder / _CONTENTS).read_bytes())
         table = cls(_mapped_columns(folder, contents["columns"]), contents["facts"])
         table.fingerprint = contents["fingerprint"]
@@ -77,7 +78,11 @@ class TableWriter:
         for number, name in enumerate(self._layouts):
             part_paths, level_paths = _paths(self.folder, number, layouts[name])
             for path, values in zip(part_paths, columns[name].parts, strict=True):
-                self._file(path).append(values)
+                try:
+                    if len(values) or not self._file(path).length:  # empty sequences have no type of their own
+                        self._file(path).append(values)
+                except ValueError as error:
+                    raise ValueError(f"The field {name!r} must keep its type and shape: {error}") from None
             for path, offsets in zip(level_paths, columns[name].levels, strict=True):
                 last = self._last_offsets.get(path)
                 self._file(path).append(offsets if last is None else offsets[1:] + last)
@@ -102,9 +107,14 @@ class TableWriter:
         return self._files.setdefault(path, ArrayWriter(path))
 
 
-def write_table(folder: Path, batches: Iterable[Mapping[str, Any]], facts: Mapping[str, Any] | None = None) -> None:
+def write_table(
+    folder: str | Path, batches: Iterable[Mapping[str, Any]], facts: Mapping[str, Any] | None = None
+) -> None:
     """Writes batches, as `BatchDataset.read` gives them, into a folder that `Table.open` can map."""
-    writer = TableWriter(folder)
+    if isinstance(batches, Mapping):
+        raise TypeError("write_table takes several batches. Put a single one in brackets.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    writer = TableWriter(Path(folder))
     for batch in batches:
         writer.append(batch)
     writer.finish(facts)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from batchwell.datamodules import BaseDataModule, Statistic, Table, join_datasets
+from batchwell.datamodules import BaseDataModule, SlotDataModule, Statistic, Table, TIMITDataModule, join_datasets
+from batchwell.transforms import Slot
 from tests.support.helpers import ready
 
 
@@ -87,3 +88,48 @@ def test_an_override_of_a_hook_that_is_gone_names_the_new_one():
     mixin = type("Mixin", (), {"adopt": lambda self, spec: None})
     with pytest.raises(TypeError, match=r"Old defines adopt.*Use apply_saved_spec"):
         type("Old", (mixin, Means), {})
+
+
+@pytest.mark.parametrize("stage", ["fit", "test"])
+def test_opening_a_split_sees_what_is_declared(corpus, stage):
+    class Asks(TIMITDataModule):
+        def load_split(self, split):
+            seen.append((len(self.phones), self.statistics))
+            return super().load_split(split)
+
+    seen = []
+    assert ready(Asks(corpus), stage).statistics is not None
+    assert seen == [(48, None)] * 2
+
+
+def test_speech_ignores_the_statistics_of_other_data(corpus):
+    data = ready(TIMITDataModule(corpus), "test")
+    own = data.phones, data.statistics
+    data.use_saved_spec({"phones": data.phones[::-1], "statistics": {"min": 0}})
+    assert (data.phones, data.statistics) == own
+
+
+def test_speech_refuses_a_view_as_a_split(corpus):
+    data = ready(TIMITDataModule(corpus), "fit")
+    data.datasets["train"] = data.train_dataset.select([0, 1])
+    with pytest.raises(TypeError, match="cannot take a view"):
+        data.train_dataloader()
+
+
+def test_a_vocabulary_leaves_out_what_a_view_holds_out():
+    class HoldsOut(SlotDataModule):
+        def load_split(self, split):
+            return super().load_split("train").select([0, 1] if split == "train" else [2])
+
+    data = ready(HoldsOut({"text": Slot("text", split="words")}, train=[{"text": t} for t in ("a b", "b", "c")]), "fit")
+    assert data.vocabularies["text"][1:] == ["b", "a"]
+
+
+def test_a_measured_value_is_plain_and_a_mistake_is_named():
+    data = ready(Means(), "fit")
+    assert type(data.statistic(("x", "mean"))) is float
+    with pytest.raises(ValueError, match="maen"):
+        data.statistic("maen")
+    data.define_statistics = lambda: {"mean": np.mean}
+    with pytest.raises(TypeError, match="define_statistics must give a Statistic"):
+        data.setup("fit")

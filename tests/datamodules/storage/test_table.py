@@ -76,13 +76,26 @@ def test_a_stored_table_pickles_without_its_values():
     [
         ([{"a": np.zeros(2), "b": ["x"]}], "one row per example"),
         ([{"a": np.zeros(2)}, {"b": np.zeros(2)}], "need the same fields"),
-        ([{"a": np.zeros(2)}, {"a": np.zeros((2, 3))}], "holds rows of"),
+        ([{"a": np.zeros(2)}, {"a": np.zeros((2, 3))}], "'a' must keep its type"),
         ([{"a": [1, 2]}], "A column is a tensor"),
+        ([{"a": np.array(["x"])}], "A column is a tensor"),
+        ({"a": np.zeros(2)}, "in brackets"),
     ],
 )
 def test_batches_that_make_no_table_are_refused(batches, message):
     with pytest.raises((ValueError, TypeError), match=message):
         write_table(Path(), batches)
+
+
+def test_a_batch_of_empty_sequences_takes_the_columns_type():
+    write_table("new/folder", [{"r": Ragged.from_list(rows)} for rows in ([[]], [[1, 2]], [[]])])
+    assert [each.tolist() for each in Table.open("new/folder").read(np.arange(3))["r"].to_list()] == [[], [1, 2], []]
+
+
+@pytest.mark.parametrize("other", [{"y": np.zeros(2)}, {"x": np.zeros(2, np.int64)}])
+def test_datasets_with_other_fields_are_not_joined(other):
+    with pytest.raises(ValueError, match="need the same fields"):
+        join_datasets([Table({"x": np.zeros(2)}), Table(other)])
 
 
 def test_views_select_and_join():
