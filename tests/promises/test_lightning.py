@@ -431,3 +431,9 @@ def test_numpy_values_as_options_give_files_that_load(corpora, tmp_path, family)
     quiet_trainer(max_epochs=1).fit(*numpy_job(family, corpora, tmp_path), ckpt_path="model.ckpt", weights_only=True)
     assert json.loads(Path("results.json").read_text())["protocol"]["train_subset"] == 0.75
     assert "numpy" not in next(Path("logs").rglob("hparams.yaml")).read_text()
+
+
+def test_a_profilers_actions_keep_lightnings_names():
+    trainer = quiet_trainer(max_steps=1, profiler="simple")
+    trainer.fit(*make_job("numbers"))
+    assert "[_TrainingEpochLoop].train_dataloader_next" in trainer.profiler.recorded_durations

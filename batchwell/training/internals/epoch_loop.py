@@ -133,3 +133,6 @@ class EpochLoop(_TrainingEpochLoop):
             next(data_fetcher)
         data_fetcher.fetched -= count  # Lightning adds them
         set_generator_states(self.trainer, present)
+
+
+EpochLoop.__name__ = _TrainingEpochLoop.__name__  # profilers name their actions by it
